@@ -1,0 +1,68 @@
+# Every target does its own set-up, into .venv. CSAKIT_CUDA=OFF skips the CUDA paths.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+export PATH := $(BIN):$(PATH)
+
+# Without a CUDA toolkit, take nvcc from PyPI if there is a GPU or CUDA was asked for.
+export CSAKIT_CUDA ?= AUTO
+ifeq ($(CSAKIT_CUDA),OFF)
+else ifneq ($(shell command -v nvcc)$(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc),)
+else ifneq ($(filter ON,$(CSAKIT_CUDA))$(shell command -v nvidia-smi),)
+export CUDA_HOME := $(CURDIR)/.venv/nvcc/nvidia/cu13
+NVCC := .venv/nvcc/installed
+endif
+
+CXX_FILES = $(shell find bindings include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build run test lint format gpu-kit clean
+
+build: .venv/group-build $(NVCC)
+	$(INSTALL) --no-build-isolation --reinstall-package csakit --editable . \
+	  -C cmake.define.CSAKIT_WERROR=$(if $(CI),ON,OFF) -C cmake.define.CSAKIT_TESTS=$(if $(NATIVE_TESTS),ON,OFF)
+
+run: build
+	csakit run $(ARGS)
+
+test lint: NATIVE_TESTS := 1
+
+test: .venv/group-test build
+	ctest --test-dir build/python --output-on-failure --no-tests=ignore
+	pytest $(ARGS)
+
+lint: .venv/group-lint build
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	python tools/tidy.py build/python
+
+format: .venv/group-lint
+	ruff check --fix-only --quiet .
+	ruff format --quiet .
+	clang-format -i $(CXX_FILES)
+
+# A folder to copy to a GPU host, where `sh test.sh` runs the suite. The portable path is PTX only, so that a Hopper
+# GPU really runs its Ampere branches.
+gpu-kit: .venv/group-build $(NVCC)
+	rm -rf dist/gpu-kit
+	CSAKIT_CUDA=ON CSAKIT_PORTABLE_ARCHITECTURES=80-virtual uv build --quiet --wheel --no-build-isolation \
+	  --python $(BIN)/python -C build-dir=build/gpu-kit --out-dir dist/gpu-kit
+	pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest dist/gpu-kit apache-tvm-ffi==0.1.11
+	cp -r tests docs README.md pyproject.toml tools/test.sh dist/gpu-kit
+
+clean:
+	rm -rf build dist
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.14.0
+
+.venv/group-%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group $*
+	touch $@
+
+# In a folder of its own, because torch pins other versions of the same packages.
+.venv/nvcc/installed: | $(BIN)/uv
+	$(INSTALL) --target .venv/nvcc --group nvcc
+	touch $@

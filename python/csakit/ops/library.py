@@ -1,0 +1,69 @@
+"""Loads the C++ library and registers each of its operators as `torch.ops.csakit.<name>`.
+
+The operators return nothing and declare what they write. Their schemas come from the C++ descriptions.
+"""
+
+from collections.abc import Callable
+from importlib.metadata import distribution
+
+import torch
+import tvm_ffi
+
+Device = torch.device | str | int
+
+_module = tvm_ffi.load_module(str(distribution("csakit").locate_file("csakit/lib/libcsakit_ffi.so")))
+_library = torch.library.Library("csakit", "DEF")
+_COUNTER_BYTES: int = _module.counter_bytes()
+_COUNTING = {"compress", "decode_step"}
+
+
+def workspace(size: int = 256 << 20, device: Device = "cpu") -> torch.Tensor:
+    """`size` bytes of scratch memory for any operator's `workspace` argument.
+
+    Calls on one stream may share it; calls that can run at the same time may not.
+    """
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    memory[:_COUNTER_BYTES].zero_()
+    return memory
+
+
+def backend(device: Device = "cpu") -> str:
+    """The code path that operators take on a device. The environment variable `CSAKIT_BACKEND` can lower it."""
+    return str(_module.chosen_backend(_cuda_ordinal(device)))
+
+
+def backends(device: Device = "cpu") -> list[str]:
+    """The code paths that this build can run on a device, lowest first."""
+    return [str(name) for name in _module.supported_backends(_cuda_ordinal(device))]
+
+
+def _cuda_ordinal(device: Device) -> int:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return -1
+    if device.type != "cuda":
+        raise ValueError(f"csakit runs on CPUs and CUDA GPUs, not on {device}")
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def _register(schema: str, call: Callable[..., int]) -> None:
+    name = _library.define(schema)
+
+    def kernel(*args: object) -> None:
+        threads = torch.get_num_threads()
+        wanted = call(threads, None, *args)
+        if wanted:
+            device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+            if name in _COUNTING:
+                call(threads, workspace(wanted, device), *args)
+            else:
+                call(threads, torch.empty(wanted, dtype=torch.uint8, device=device), *args)
+
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"csakit::{name}", lambda *args, **kwargs: None, lib=_library)
+
+
+for _schema, _call in _module.operators():
+    _register(str(_schema), _call)
+
+native = torch.ops.csakit

@@ -1,0 +1,61 @@
+// What code compiled for both the host and the device needs.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+// Shared functions are always inlined, so that a copy built for one instruction set never serves another.
+#ifdef __CUDACC__
+#define CSAKIT_HD __host__ __device__ __forceinline__
+#else
+#define CSAKIT_HD inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define CSAKIT_UNROLL _Pragma("unroll")
+#else
+#define CSAKIT_UNROLL
+#endif
+
+namespace csakit {
+
+template <class T>
+CSAKIT_HD constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+CSAKIT_HD constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+CSAKIT_HD constexpr T clamped(T value, T low, T high) {
+  return greater(low, lesser(value, high));
+}
+
+template <class T>
+CSAKIT_HD constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+CSAKIT_HD constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+/// Whether `index` lies in [0, count).
+CSAKIT_HD constexpr bool within(int64_t index, int64_t count) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(count);
+}
+
+template <class To, class From>
+CSAKIT_HD To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+}  // namespace csakit

@@ -1,0 +1,169 @@
+// Cache pages and the coding of their entries, for host and device. docs/formats.md gives the bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+#include "csakit/description.h"
+#include "formats/numbers.h"
+#include "formats/row.h"
+
+namespace csakit {
+
+inline constexpr int kEntryWidth = 512;
+inline constexpr int kIndexWidth = 128;
+
+/// A page holds the data of all its entries, then their scales.
+struct EntryLayout {
+  int data_bytes = 0;
+  int scale_bytes = 0;
+};
+
+CSAKIT_HD constexpr EntryLayout layout_of(Format format, int width) {
+  if (format == Format::kBf16) return {2 * width, 0};
+  if (format == Format::kFp4) return {width / 2, 4};
+  return width == kIndexWidth ? EntryLayout{width, 4} : EntryLayout{width + kRopeWidth, 8};
+}
+
+struct Cache {
+  uint8_t* base = nullptr;
+  int64_t page_stride = 0;
+  int64_t pages = 0;
+  int page_shift = 0;
+  EntryLayout layout;
+  Format format = Format::kFp8;
+
+  CSAKIT_HD bool holds(int64_t location) const { return within(location, pages << page_shift); }
+  CSAKIT_HD uint8_t* data(int64_t page, int entry) const {
+    return base + page * page_stride + int64_t{entry} * layout.data_bytes;
+  }
+  CSAKIT_HD uint8_t* scales(int64_t page, int entry) const {
+    return base + page * page_stride + (int64_t{layout.data_bytes} << page_shift) + int64_t{entry} * layout.scale_bytes;
+  }
+  CSAKIT_HD int entry_of(int64_t location) const { return static_cast<int>(location & ((1 << page_shift) - 1)); }
+};
+
+template <int N>
+CSAKIT_HD Words<N / 4> e4m3_codes(const float* values, float factor) {
+  Words<N / 4> words;
+#ifdef __CUDA_ARCH__
+  CSAKIT_UNROLL
+  for (int i = 0; i < N; i += 4) {
+    words.at[i / 4] = to_e4m3_pair(values[i] * factor, values[i + 1] * factor) |
+                      to_e4m3_pair(values[i + 2] * factor, values[i + 3] * factor) << 16;
+  }
+#else
+  uint8_t codes[N];  // One flat loop, which the compiler vectorises.
+  for (int i = 0; i < N; ++i) codes[i] = static_cast<uint8_t>(to_e4m3(values[i] * factor));
+  memcpy(&words, codes, sizeof(words));
+#endif
+  return words;
+}
+
+/// One lane's N channels of an indexer key or query, coded.
+template <Format F, int N>
+struct IndexCodes {
+  static constexpr int kBytes = N * layout_of(F, kIndexWidth).data_bytes / kIndexWidth;
+  static constexpr int kFp4Group = 32;
+
+  Words<kBytes / 4> words;
+  /// FP8: the bits of the row's fp32 scale. FP4: the row's four exponents, the first group's in the low byte.
+  uint32_t scale = 0;
+
+  CSAKIT_HD static IndexCodes of(const Row<kIndexWidth, N>& row) {
+    IndexCodes codes;
+    if constexpr (F == Format::kBf16) {
+      codes.words = bf16_codes<N>(row.v);
+    } else if constexpr (F == Format::kFp8) {
+      const float scale = row.template group_amax<kIndexWidth>(0) / kE4m3Max;
+      codes.words = e4m3_codes<N>(row.v, 1.0F / scale);
+      codes.scale = bits_as<uint32_t>(scale);
+    } else {
+      codes.code_fp4(row);
+    }
+    return codes;
+  }
+
+  /// Where the lane that starts at channel `first` keeps its codes.
+  CSAKIT_HD static int byte_offset(int first) { return first / N * kBytes; }
+
+ private:
+  CSAKIT_HD void code_fp4(const Row<kIndexWidth, N>& row) {
+    constexpr int kSpan = lesser(N, int{kFp4Group});
+    CSAKIT_UNROLL
+    for (int offset = 0; offset < N; offset += kSpan) {
+      const uint32_t exponent = ue8m0_above(row.template group_amax<kFp4Group>(offset) / kE2m1Max);
+      const float factor = power_of_two(254 - exponent);
+      scale |= exponent << ((row.first + offset) / kFp4Group * 8);
+      CSAKIT_UNROLL
+      for (int i = offset; i < offset + kSpan; i += 8) {
+        uint32_t word = 0;
+        CSAKIT_UNROLL
+        for (int j = 0; j < 8; ++j) word |= to_e2m1(row.v[i + j] * factor) << (4 * j);
+        words.at[i / 8] = word;
+      }
+    }
+    CSAKIT_UNROLL
+    for (int distance = kFp4Group / kSpan; distance < kIndexWidth / N; distance *= 2) {
+      scale |= partner_value(scale, distance);
+    }
+  }
+};
+
+/// Calls `body.template operator()<F>()` for the format F.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable
+#endif
+template <class Body>
+CSAKIT_HD void with_format(Format format, const Body& body) {
+  if (format == Format::kFp8) {
+    body.template operator()<Format::kFp8>();
+  } else if (format == Format::kFp4) {
+    body.template operator()<Format::kFp4>();
+  } else {
+    body.template operator()<Format::kBf16>();
+  }
+}
+
+/// Codes an indexer key and stores it, if the cache holds the location. Every lane of the row calls.
+template <int N>
+CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kIndexWidth, N>& row) {
+  with_format(cache.format, [&]<Format F>() {
+    const auto codes = IndexCodes<F, N>::of(row);
+    if (!cache.holds(location)) return;
+    const int64_t page = location >> cache.page_shift;
+    const int entry = cache.entry_of(location);
+    codes.words.store(cache.data(page, entry) + codes.byte_offset(row.first));
+    if (F != Format::kBf16 && row.first == 0) Words<1>{codes.scale}.store(cache.scales(page, entry));
+  });
+}
+
+/// The same for an attention entry. In FP8, groups of 64 channels share a power of two and the rotary ones stay bf16.
+template <int N>
+CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntryWidth, N>& row) {
+  constexpr int kGroup = 64;
+  constexpr int kCoded = kEntryWidth - kRopeWidth;
+  constexpr int kSpan = lesser(N, kGroup);
+  if (!cache.holds(location)) return;
+  const int64_t page = location >> cache.page_shift;
+  uint8_t* data = cache.data(page, cache.entry_of(location));
+  if (cache.format == Format::kBf16) {
+    store_floats<N>(data, DType::kBf16, row.first, row.v);
+    return;
+  }
+  CSAKIT_UNROLL
+  for (int offset = 0; offset < N; offset += kSpan) {
+    const uint32_t exponent = ue8m0_above(row.template group_amax<kGroup>(offset) / kE4m3Max);
+    const int channel = row.first + offset;
+    if (channel < kCoded) {
+      e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(data + channel);
+      if (channel % kGroup == 0) {
+        cache.scales(page, cache.entry_of(location))[channel / kGroup] = static_cast<uint8_t>(exponent);
+      }
+    } else {
+      store_floats<kSpan>(data + kCoded, DType::kBf16, channel - kCoded, row.v + offset);
+    }
+  }
+}
+
+}  // namespace csakit

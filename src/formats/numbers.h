@@ -1,0 +1,97 @@
+// Number formats, for host and device. Every path gives the same bits, for NaN and infinity too.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "csakit/tensor.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#endif
+
+namespace csakit {
+
+inline constexpr float kE4m3Max = 448.0F;
+inline constexpr float kE2m1Max = 6.0F;
+
+/// 2^(exponent - 127), for exponents from 1 to 254.
+CSAKIT_HD float power_of_two(uint32_t exponent) { return bits_as<float>(exponent << 23); }
+
+/// The UE8M0 code of the smallest power of two that is at least `value`, which is positive.
+CSAKIT_HD uint32_t ue8m0_above(float value) { return (bits_as<uint32_t>(value) + 0x7FFFFFU) >> 23; }
+
+CSAKIT_HD float from_bf16(uint32_t code) { return bits_as<float>(code << 16); }
+
+/// Rounds to nearest even. NaN becomes 0x7FFF.
+CSAKIT_HD uint32_t to_bf16(float value) {
+#ifdef __CUDA_ARCH__
+  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
+  const auto bits = bits_as<uint32_t>(value);
+  return (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+#endif
+}
+
+CSAKIT_HD float from_f16(uint32_t code) {
+#ifdef __CUDACC__
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
+#else
+  return static_cast<float>(bits_as<_Float16>(static_cast<uint16_t>(code)));
+#endif
+}
+
+CSAKIT_HD uint32_t to_f16(float value) {
+#ifdef __CUDACC__
+  return __half_as_ushort(__float2half_rn(value));
+#else
+  return bits_as<uint16_t>(static_cast<_Float16>(value));
+#endif
+}
+
+/// Clamps to +-448 and rounds to nearest even. NaN becomes +448.
+CSAKIT_HD uint32_t to_e4m3(float value) {
+  const float capped = value < kE4m3Max ? value : kE4m3Max;
+  const auto bits = bits_as<uint32_t>(capped);
+  const uint32_t magnitude = lesser(bits & 0x7FFFFFFFU, bits_as<uint32_t>(float{kE4m3Max}));
+  const uint32_t normal = (magnitude - (120U << 23) + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
+  // A unit in the last place of 2^14 is 2^-9, the step of the subnormals, so the addition does the rounding.
+  const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 16384.0F) & 0xFU;
+  return ((bits >> 24) & 0x80U) | (magnitude < (121U << 23) ? subnormal : normal);
+}
+
+/// Two codes, the first in the low byte.
+CSAKIT_HD uint32_t to_e4m3_pair(float first, float second) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2({fminf(first, kE4m3Max), fminf(second, kE4m3Max)}, __NV_SATFINITE, __NV_E4M3);
+#else
+  return to_e4m3(first) | to_e4m3(second) << 8;
+#endif
+}
+
+/// Rounds to the nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, ties toward zero. NaN and what rounds to zero give +0.
+CSAKIT_HD uint32_t to_e2m1(float value) {
+  const float size = fabsf(value);
+  const auto above = [size](float midpoint) { return size > midpoint ? 1U : 0U; };
+  const uint32_t steps =
+      above(0.25F) + above(0.75F) + above(1.25F) + above(1.75F) + above(2.5F) + above(3.5F) + above(5);
+  return steps | (value < -0.25F ? 8U : 0U);
+}
+
+/// The value after a pass through one of the three floating dtypes.
+CSAKIT_HD float rounded_to(DType type, float value) {
+  if (type == DType::kBf16) return from_bf16(to_bf16(value));
+  return type == DType::kF16 ? from_f16(to_f16(value)) : value;
+}
+
+/// One element of an array of any of the three floating dtypes.
+CSAKIT_HD float load_float(const void* array, DType type, int64_t index) {
+  if (type == DType::kF32) return static_cast<const float*>(array)[index];
+  const uint32_t code = static_cast<const uint16_t*>(array)[index];
+  return type == DType::kBf16 ? from_bf16(code) : from_f16(code);
+}
+
+}  // namespace csakit

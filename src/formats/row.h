@@ -1,0 +1,250 @@
+// One vector of channels and what is done to it before it is stored: the norm, RoPE and the Hadamard transform.
+//
+// A row is divided among Width / N lanes, N adjacent channels each. On a CPU one lane holds it all; on a GPU the lanes
+// are neighbours in a warp, all of whose threads must call together. Sums follow one tree for every N, and the build
+// never fuses a multiplication with an addition, so every division of a row gives the same bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+#include "core/views.h"
+#include "formats/numbers.h"
+
+namespace csakit {
+
+inline constexpr int kRopeWidth = 64;
+
+/// Packed codes, in memory order.
+template <int Count>
+struct Words {
+  uint32_t at[Count];
+
+  /// The address must be a multiple of 16 bytes, or of the whole size if that is less.
+  CSAKIT_HD static Words load(const void* address) {
+    Words words;
+#ifdef __CUDA_ARCH__
+    if constexpr (Count % 4 == 0) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < Count / 4; ++i) {
+        const uint4 piece = static_cast<const uint4*>(address)[i];
+        memcpy(words.at + 4 * i, &piece, sizeof(piece));
+      }
+    } else {
+      static_assert(Count == 2);
+      words = bits_as<Words>(*static_cast<const uint2*>(address));
+    }
+#else
+    memcpy(&words, address, sizeof(words));
+#endif
+    return words;
+  }
+
+  /// A multiple of four words needs an address that is a multiple of 16 bytes; any other count, of 4.
+  CSAKIT_HD void store(void* address) const {
+#ifdef __CUDA_ARCH__
+    CSAKIT_UNROLL
+    for (int i = 0; i < Count; i += Count % 4 == 0 ? 4 : 1) {
+      if constexpr (Count % 4 == 0) {
+        static_cast<uint4*>(address)[i / 4] = {at[i], at[i + 1], at[i + 2], at[i + 3]};
+      } else {
+        static_cast<uint32_t*>(address)[i] = at[i];
+      }
+    }
+#else
+    memcpy(address, at, sizeof(at));
+#endif
+  }
+};
+
+/// N floats from an aligned array of any floating dtype, starting at element `first`.
+template <int N>
+CSAKIT_HD void load_floats(const void* array, DType type, int first, float* values) {
+  if (type == DType::kF32) {
+    const auto words = Words<N>::load(static_cast<const float*>(array) + first);
+    memcpy(values, &words, sizeof(words));
+    return;
+  }
+  const auto words = Words<N / 2>::load(static_cast<const uint16_t*>(array) + first);
+  if (type == DType::kBf16) {
+    CSAKIT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      values[2 * i] = from_bf16(words.at[i]);
+      values[2 * i + 1] = bits_as<float>(words.at[i] & 0xFFFF0000U);
+    }
+  } else {
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = from_f16(words.at[i / 2] >> (i % 2 * 16));
+  }
+}
+
+template <int N>
+CSAKIT_HD Words<N / 2> bf16_codes(const float* values) {
+  Words<N / 2> words;
+  CSAKIT_UNROLL
+  for (int i = 0; i < N / 2; ++i) words.at[i] = to_bf16(values[2 * i]) | to_bf16(values[2 * i + 1]) << 16;
+  return words;
+}
+
+/// The reverse of `load_floats`, rounding to nearest even.
+template <int N>
+CSAKIT_HD void store_floats(void* array, DType type, int first, const float* values) {
+  if (type == DType::kF32) {
+    Words<N> words;
+    memcpy(&words, values, sizeof(words));
+    words.store(static_cast<float*>(array) + first);
+  } else if (type == DType::kBf16) {
+    bf16_codes<N>(values).store(static_cast<uint16_t*>(array) + first);
+  } else {
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; ++i) static_cast<uint16_t*>(array)[first + i] = static_cast<uint16_t>(to_f16(values[i]));
+  }
+}
+
+/// The value held by the lane whose index differs in the bit `distance`.
+template <class T>
+CSAKIT_HD T partner_value(T value, [[maybe_unused]] int distance) {
+#ifdef __CUDA_ARCH__
+  return __shfl_xor_sync(0xFFFFFFFFU, value, distance);
+#else
+  return value;  // A CPU row has one lane, so nothing calls this.
+#endif
+}
+
+/// Rotary angles: per position, the cosine and sine of each pair.
+struct RopeTable {
+  Rows rows;
+  int64_t positions = 0;
+
+  static RopeTable of(const Tensor& tensor) { return {Rows::of(tensor), tensor.shape[0]}; }
+
+  CSAKIT_HD const float* at(int64_t position) const {
+    return rows.row<float>(clamped<int64_t>(position, 0, positions - 1));
+  }
+};
+
+template <int Width, int N>
+struct Row {
+  static constexpr int kLanes = Width / N;
+  static_assert(N % 8 == 0 && kLanes <= 32);
+
+  float v[N];
+  int first = 0;  ///< The channel of `v[0]`.
+
+  CSAKIT_HD static Row load(const void* array, DType type, int lane = 0) {
+    Row row;
+    row.first = lane % kLanes * N;
+    load_floats<N>(array, type, row.first, row.v);
+    return row;
+  }
+
+  CSAKIT_HD void round_to(DType type) {
+    if (type == DType::kBf16) {
+      CSAKIT_UNROLL
+      for (float& value : v) value = rounded_to(DType::kBf16, value);
+    } else if (type == DType::kF16) {
+      CSAKIT_UNROLL
+      for (float& value : v) value = rounded_to(DType::kF16, value);
+    }
+  }
+
+  /// RMSNorm with a weight.
+  CSAKIT_HD void normalize(const Row& weight, float eps) {
+    float sums[N];
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] = v[i] * v[i];
+    CSAKIT_UNROLL
+    for (int count = N / 2; count > 0; count /= 2) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < N / 2; ++i) {
+        if (i >= count) break;
+        sums[i] = sums[2 * i] + sums[2 * i + 1];
+      }
+    }
+    CSAKIT_UNROLL
+    for (int distance = 1; distance < kLanes; distance *= 2) sums[0] += partner_value(sums[0], distance);
+    const float factor = 1.0F / sqrtf(sums[0] / Width + eps);
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; ++i) v[i] = v[i] * factor * weight.v[i];
+  }
+
+  /// This lane's part of one position's angles. Loading them is apart from using them, so that it can start early.
+  struct Angles {
+    static constexpr int kCount = N < kRopeWidth ? N : kRopeWidth;
+    float v[kCount];
+  };
+
+  CSAKIT_HD static Angles load_angles(const float* table_row, int lane = 0) {
+    Angles angles;
+    const int end = (lane % kLanes + 1) * N;
+    load_floats<Angles::kCount>(table_row, DType::kF32, greater(end - Angles::kCount - (Width - kRopeWidth), 0),
+                                angles.v);
+    return angles;
+  }
+
+  /// Turns the adjacent pairs of the last 64 channels.
+  CSAKIT_HD void rotate(const Angles& angles) {
+    if (first + N <= Width - kRopeWidth) return;
+    float* pairs = v + (N - Angles::kCount);
+    CSAKIT_UNROLL
+    for (int i = 0; i < Angles::kCount; i += 2) {
+      const float a = pairs[i];
+      const float b = pairs[i + 1];
+      pairs[i] = a * angles.v[i] - b * angles.v[i + 1];
+      pairs[i + 1] = a * angles.v[i + 1] + b * angles.v[i];
+    }
+  }
+
+  /// The orthonormal transform in natural order: stages at distances 1, 2, 4 and so on, then one scaling.
+  CSAKIT_HD void hadamard() {
+    static_assert(Width == 128);
+    butterflies<1>();
+    CSAKIT_UNROLL
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const float sign = (first & (distance * N)) != 0 ? -1.0F : 1.0F;
+      CSAKIT_UNROLL
+      for (float& value : v) value = fmaf(sign, value, partner_value(value, distance));
+    }
+    CSAKIT_UNROLL
+    for (float& value : v) value *= 0.08838834764831845F;
+  }
+
+  /// The largest magnitude in the group of `Group` channels that starts at `v[offset]` or contains this lane. It
+  /// ignores NaN and lies between 1e-4 and the largest finite value, so every group has a usable scale.
+  template <int Group>
+  CSAKIT_HD float group_amax(int offset) const {
+    constexpr uint32_t kInfinity = 0x7F800000U;
+    auto amax = bits_as<uint32_t>(1e-4F);
+    CSAKIT_UNROLL
+    for (int i = 0; i < lesser(N, Group); ++i) {
+#ifdef __CUDA_ARCH__
+      amax = __float_as_uint(fmaxf(__uint_as_float(amax), fabsf(v[offset + i])));
+#else
+      const uint32_t magnitude = bits_as<uint32_t>(v[offset + i]) & 0x7FFFFFFFU;
+      amax = greater(amax, magnitude > kInfinity ? 0U : magnitude);
+#endif
+    }
+    CSAKIT_UNROLL
+    for (int distance = 1; distance < Group / N; distance *= 2) amax = greater(amax, partner_value(amax, distance));
+    return bits_as<float>(lesser(amax, kInfinity - 1));
+  }
+
+ private:
+  template <int Distance>
+  CSAKIT_HD void butterflies() {
+    if constexpr (Distance < N) {
+      CSAKIT_UNROLL
+      for (int block = 0; block < N; block += 2 * Distance) {
+        CSAKIT_UNROLL
+        for (int i = block; i < block + Distance; ++i) {
+          const float a = v[i];
+          v[i] = a + v[i + Distance];
+          v[i + Distance] = a - v[i + Distance];
+        }
+      }
+      butterflies<2 * Distance>();
+    }
+  }
+};
+
+}  // namespace csakit

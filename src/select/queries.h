@@ -1,0 +1,84 @@
+// Indexer queries, for host and device. They come raw or prepared, and read the same either way.
+#pragma once
+
+#include <cstdint>
+
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "core/views.h"
+#include "csakit/select.h"
+#include "formats/cache.h"
+#include "formats/row.h"
+
+namespace csakit {
+
+/// One lane's N channels of a head, and the head's weight. An FP8 head's scale is part of the weight.
+template <Format F, int N>
+struct QueryHead {
+  IndexCodes<F, N> codes;
+  float weight = 0;
+};
+
+struct Queries {
+  Rows values, scales, weights;
+  Ints positions;
+  RopeTable rope;
+  int heads = 0;
+  float weight_scale = 1;
+  Format format = Format::kFp8;
+  bool raw = false, hadamard = false;
+
+  /// Every lane of the head calls.
+  template <Format F, int N>
+  CSAKIT_HD QueryHead<F, N> head(int64_t token, int index, int lane = 0) const {
+    if (raw) return prepare<F, N>(token, index, lane);
+    using Codes = IndexCodes<F, N>;
+    QueryHead<F, N> head;
+    head.codes.words = decltype(Codes::words)::load(values.row(token, index) + lane * Codes::kBytes);
+    if constexpr (F == Format::kFp4) head.codes.scale = scales.row<uint32_t>(token)[index];
+    head.weight = weights.row<float>(token)[index];
+    return head;
+  }
+
+  template <Format F, int N>
+  CSAKIT_HD QueryHead<F, N> prepare(int64_t token, int index, int lane = 0) const {
+    using Head = Row<kIndexWidth, N>;
+    const int64_t position = positions[token];
+    const float weight = load_float(weights.row(token), weights.dtype, index);
+    Head row = Head::load(values.row(token, index), values.dtype, lane);
+    row.rotate(Head::load_angles(rope.at(position), lane));
+    if constexpr (F == Format::kFp4) row.round_to(values.dtype);
+    if (hadamard) row.hadamard();
+    if constexpr (F == Format::kFp4) row.round_to(values.dtype);
+    QueryHead<F, N> head{IndexCodes<F, N>::of(row), weight * weight_scale};
+    if constexpr (F == Format::kFp8) head.weight *= bits_as<float>(head.codes.scale);
+    return head;
+  }
+};
+
+struct PrepareParams {
+  Queries queries;
+  Rows codes, code_scales, head_weights;
+  int64_t tokens = 0;
+
+  /// Prepares a head and, if `store`, writes it. Every lane of the head calls.
+  template <Format F, int N>
+  CSAKIT_HD void prepare_head(int64_t token, int index, int lane = 0, bool store = true) const {
+    const QueryHead<F, N> head = queries.prepare<F, N>(token, index, lane);
+    if (!store) return;
+    head.codes.words.store(codes.row(token, index) + lane * IndexCodes<F, N>::kBytes);
+    if (lane != 0) return;
+    if constexpr (F == Format::kFp4) code_scales.row<uint32_t>(token)[index] = head.codes.scale;
+    head_weights.row<float>(token)[index] = head.weight;
+  }
+};
+
+Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard);
+
+/// The format that a tensor of codes stands for. Checks its width, and that `scales` is given for FP4 alone.
+Format format_of_codes(const Checker& check, const char* name, const Tensor& codes, const Tensor& scales);
+
+template <Backend B>
+void launch(const PrepareParams& params, const Context& context);
+
+}  // namespace csakit

@@ -1,0 +1,23 @@
+// The order of scores, for host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+
+namespace csakit {
+
+/// A GPU's scorer can leave the largest rank of every this many scores, so that top-k need not read them all.
+inline constexpr int kMaximaSpan = 16;
+
+/// An integer that orders as scores do: the zeros equal, and every NaN equal and above infinity. It is never 0.
+CSAKIT_HD uint32_t rank_of(float score) {
+  // The addition turns -0 into +0. On a GPU it also turns every NaN into 0x7FFFFFFF.
+  const auto bits = bits_as<uint32_t>(score + 0.0F);
+#ifndef __CUDA_ARCH__
+  if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return 0xFFFFFFFFU;
+#endif
+  return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
+}
+
+}  // namespace csakit

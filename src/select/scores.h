@@ -1,0 +1,68 @@
+// A checked scoring call, and the addressing of its keys, for host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "core/views.h"
+#include "formats/cache.h"
+#include "select/extents.h"
+#include "select/queries.h"
+
+namespace csakit {
+
+/// From any multiple of this on, that many keys of a row lie evenly spaced in memory.
+inline constexpr int kKeyRun = 16;
+
+/// Where a run of keys starts. Null for a page outside the cache.
+struct KeyRun {
+  const uint8_t* data = nullptr;
+  const uint8_t* scales = nullptr;  ///< Four bytes a key. Not for bf16.
+};
+
+struct Keys {
+  Cache cache;      ///< For contiguous keys, `base` is the first key and the page stride that of a key.
+  PageTable table;  ///< Absent for contiguous keys.
+  Rows scales;      ///< Contiguous keys only.
+  int data_stride = 0, scale_stride = 0;  ///< Bytes from one key of a run to the next.
+
+  /// The first step of addressing, which reads the table.
+  CSAKIT_HD int32_t page(const Extent& extent, int column) const {
+    return table ? table.page(extent.request, column) : extent.start + column;
+  }
+  /// The second, which reads nothing.
+  CSAKIT_HD KeyRun run(int32_t page, int column) const {
+    if (!within(page, cache.pages)) return {};
+    const int entry = cache.entry_of(column);
+    return {cache.data(page, entry), table ? cache.scales(page, entry) : scales.row(page)};
+  }
+};
+
+struct ScoreParams {
+  Queries queries;
+  Keys keys;
+  Extents extents;
+  Rows scores;  ///< fp32. Row 0 belongs to `first_row`.
+  Rows maxima;  ///< GPU only, and optional: the largest `rank_of` of every `kMaximaSpan` scores.
+  int first_row = 0, rows = 0;
+  int unscored_length = 0;  ///< Rows no longer than this are left out.
+  /// `kBeside`: the kernel before is still writing the last key of each row.
+  Order order = Order::kAfter;
+
+  /// A row's extent, empty if it is left out.
+  CSAKIT_HD Extent extent(int row) const {
+    Extent extent = extents[row];
+    if (extent.length <= unscored_length) extent.length = 0;
+    return extent;
+  }
+};
+
+/// Everything but the outputs, for rows of at most `max_length` keys. The queries are `inputs`' own unless given.
+ScoreParams resolve(const Checker& check, const IndexInputs& inputs, int64_t max_length);
+ScoreParams resolve(const Checker& check, const IndexInputs& inputs, int64_t max_length, const Queries& queries);
+
+template <Backend B>
+void launch(const ScoreParams& params, const Context& context);
+
+}  // namespace csakit
