@@ -2,6 +2,8 @@
 
 from importlib.metadata import version
 
+from csakit.layer.compressor import Compressor
+from csakit.layer.rotary import rotary_table
 from csakit.ops.compress import Branch, compress
 from csakit.ops.formats import new_cache, new_state, page_bytes
 from csakit.ops.library import backend, backends, workspace
@@ -13,6 +15,7 @@ __version__ = version("csakit")
 
 __all__ = [
     "Branch",
+    "Compressor",
     "Plan",
     "Queries",
     "accept_drafts",
@@ -28,6 +31,7 @@ __all__ = [
     "plan_decode",
     "plan_prefill",
     "prepare_queries",
+    "rotary_table",
     "topk",
     "workspace",
 ]

@@ -1,0 +1,3 @@
+from csakit.cli import main
+
+main()

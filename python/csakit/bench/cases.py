@@ -1,0 +1,192 @@
+"""The inputs of each kind of row, and csakit's call on them. Peers are given the same tensors."""
+
+import copy
+from abc import ABC, abstractmethod
+
+import torch
+
+from csakit.bench import inputs
+from csakit.bench.inputs import HEADS, K
+from csakit.layer.compressor import Compressor
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS, PAGE_SIZE
+from csakit.layer.rotary import rotary_table
+from csakit.ops.compress import Branch, compress
+from csakit.ops.formats import Format
+from csakit.ops.library import workspace
+from csakit.ops.plan import plan_decode, plan_prefill
+from csakit.ops.select import index_topk, prepare_queries, topk
+from csakit.ops.step import decode_step
+
+_PAGE_TOKENS = 256
+
+
+class Case(ABC):
+    def __init__(self, layers: int, device: torch.device) -> None:
+        self.layers, self.device = layers, device
+        self.workspace = workspace(device=device)
+
+    @abstractmethod
+    def __call__(self, layer: int) -> None:
+        """The call that is timed."""
+
+    def _normal_per_layer(self, *shape: int) -> list[torch.Tensor]:
+        return list(inputs.normal(self.layers, *shape, device=self.device))
+
+    def _new_picks(self, rows: int) -> torch.Tensor:
+        return torch.empty(rows, K, dtype=torch.int32, device=self.device)
+
+
+class Compress(Case):
+    """A layer's compressors: a decode step of `batch` requests, or the last `prefill` tokens of one.
+
+    Request 0 closes a group at `context` tokens. The others are shorter, and spread over the phases of a group.
+    """
+
+    def __init__(
+        self, layers: int, device: torch.device, ratio: int, hidden_size: int, context: int, batch: int, prefill: int
+    ) -> None:
+        super().__init__(layers, device)
+        self.ratio, self.context, self.batch, self.prefill = ratio, context, batch, prefill
+        self.slots = torch.arange(batch, device=device)
+        self.seq_lens = context - self.slots % ratio
+        self.table = inputs.page_table(batch, context // _PAGE_TOKENS, device)
+        self.freqs = rotary_table(context, device=device)
+        self.hidden = self._normal_per_layer(prefill or batch, hidden_size)
+        page_size = _PAGE_TOKENS // ratio
+        if prefill:
+            new_lens = torch.full_like(self.seq_lens, prefill)
+            self.plan = plan_prefill(ratio, self.seq_lens, new_lens, self.slots, self.table, page_size=page_size)
+        else:
+            self.plan = plan_decode(ratio, self.seq_lens, self.slots, self.table, page_size=page_size)
+        widths = (ENTRY_WIDTH, INDEX_WIDTH) if ratio == 4 else (ENTRY_WIDTH,)
+        first = [Compressor(hidden_size, ratio, width, page_size=page_size, device=device) for width in widths]
+        self.compressors = [first, *(copy.deepcopy(first) for _ in range(layers - 1))]
+        caches = [inputs.copies(self._cache(compressor), layers) for compressor in first]
+        self.caches = list(zip(*caches, strict=True))
+        self.branches = [list(map(self._branch, *layer)) for layer in zip(self.compressors, self.caches, strict=True)]
+
+    def __call__(self, layer: int) -> None:
+        compress(self.hidden[layer], self.plan, *self.branches[layer], freqs=self.freqs, workspace=self.workspace)
+
+    @property
+    def locations(self) -> torch.Tensor:
+        assert self.plan.locations is not None
+        return self.plan.locations.long()
+
+    def stacked_weights(self) -> list[list[torch.Tensor]]:
+        """Each compressor's two projections as one matrix, which is how peers hold them."""
+        return [[torch.cat([each.wkv.weight, each.wgate.weight]) for each in layer] for layer in self.compressors]
+
+    def _branch(self, compressor: Compressor, cache: torch.Tensor) -> Branch:
+        compressor.ape.normal_()
+        return compressor.branch(compressor.new_state(self.batch).normal_(), cache)
+
+    def _cache(self, compressor: Compressor) -> torch.Tensor:
+        return compressor.new_cache(self.table.numel() if self.prefill else self.batch)
+
+
+class Index(Compress):
+    """A decode step of a V4-Flash ratio-4 layer, from hidden states and raw queries to both caches and the picks."""
+
+    def __init__(self, layers: int, device: torch.device, batch: int, context: int) -> None:
+        super().__init__(layers, device, 4, MODELS["flash"].hidden_size, context, batch, 0)
+        self.keys = [keys for _, keys in self.caches]
+        self.queries = self._normal_per_layer(batch, HEADS, INDEX_WIDTH)
+        self.weights = self._normal_per_layer(batch, HEADS)
+        self.out = self._new_picks(batch)
+
+    def __call__(self, layer: int) -> None:
+        main, index = self.branches[layer]
+        decode_step(
+            self.hidden[layer],
+            self.queries[layer],
+            self.weights[layer],
+            self.plan,
+            main,
+            index,
+            self.table,
+            K,
+            freqs=self.freqs,
+            out=self.out,
+            workspace=self.workspace,
+        )
+
+    def _cache(self, compressor: Compressor) -> torch.Tensor:
+        if compressor.width == INDEX_WIDTH:
+            return inputs.key_cache(self.table.numel(), "fp8", self.device)
+        return super()._cache(compressor)
+
+
+class PagedSelect(Case):
+    """Scores and top-k for the last `drafts` tokens of each request, the very last of which sees `keys` keys."""
+
+    def __init__(self, layers: int, device: torch.device, batch: int, keys: int, drafts: int, format: Format) -> None:
+        super().__init__(layers, device)
+        self.drafts, self.format = drafts, format
+        self.table = inputs.page_table(batch, keys // PAGE_SIZE, device)
+        self.keys = inputs.copies(inputs.key_cache(self.table.numel(), format, device), layers)
+        self.queries = [inputs.queries(batch * drafts, format, device) for _ in range(layers)]
+        self.lengths = causal_lengths(drafts, keys).repeat(batch).to(device)
+        self.out = self._new_picks(batch * drafts)
+
+    def __call__(self, layer: int) -> None:
+        queries, keys = self.queries[layer], self.keys[layer]
+        index_topk(queries, keys, self.lengths, K, self.table, out=self.out, workspace=self.workspace)
+
+
+class PrefillSelect(Case):
+    """Scores and top-k for the last `tokens` queries of one sequence, over contiguous keys."""
+
+    def __init__(self, layers: int, device: torch.device, tokens: int, keys: int) -> None:
+        super().__init__(layers, device)
+        self.keys, self.scales = inputs.codes(keys, format="fp8", device=device)
+        self.queries = [inputs.queries(tokens, "fp8", device) for _ in range(layers)]
+        self.lengths = causal_lengths(tokens, keys).to(device)
+        self.out = self._new_picks(tokens)
+
+    def __call__(self, layer: int) -> None:
+        index_topk(
+            self.queries[layer],
+            self.keys,
+            self.lengths,
+            K,
+            key_scales=self.scales,
+            out=self.out,
+            workspace=self.workspace,
+        )
+
+
+class Topk(Case):
+    """Top-k with the page transform. With `cached` every call reads the same scores, as if they were just written."""
+
+    def __init__(
+        self, layers: int, device: torch.device, rows: int, length: int, distribution: str, cached: bool
+    ) -> None:
+        super().__init__(layers, device)
+        scores = inputs.DISTRIBUTIONS[distribution](torch.randn(rows, length, device=device))
+        self.scores = [scores] * layers if cached else inputs.copies(scores, layers)
+        self.table = inputs.page_table(rows, length // PAGE_SIZE, device)
+        self.lengths = torch.full((rows,), length, dtype=torch.int32, device=device)
+        self.out = self._new_picks(rows)
+
+    def __call__(self, layer: int) -> None:
+        topk(self.scores[layer], K, self.lengths, page_table=self.table, out=self.out, workspace=self.workspace)
+
+
+class PrepareQueries(Case):
+    """The rotation, transform and quantisation of the indexer's queries."""
+
+    def __init__(self, layers: int, device: torch.device, tokens: int) -> None:
+        super().__init__(layers, device)
+        self.queries = self._normal_per_layer(tokens, HEADS, INDEX_WIDTH)
+        self.weights = self._normal_per_layer(tokens, HEADS)
+        self.positions = torch.arange(tokens, device=device)
+        self.freqs = rotary_table(tokens, device=device)
+
+    def __call__(self, layer: int) -> None:
+        prepare_queries(self.queries[layer], self.weights[layer], self.positions, self.freqs)
+
+
+def causal_lengths(tokens: int, keys: int) -> torch.Tensor:
+    """The keys that each of the last `tokens` tokens sees, in a sequence that ends by closing key number `keys`."""
+    return torch.arange(4 * keys - tokens + 1, 4 * keys + 1, dtype=torch.int32) // 4

@@ -1,0 +1,169 @@
+"""The peer on a GPU: SGLang 1.0.1's kernels with DeepGEMM's scores, overlapped on streams as its server does."""
+
+from collections.abc import Callable
+from functools import singledispatch
+from importlib import import_module
+
+import torch
+
+from csakit.bench import cases
+from csakit.bench.timing import Call
+from csakit.layer import plain
+from csakit.layer.config import PAGE_SIZE
+from csakit.ops.formats import window_of
+from csakit.ops.select import weight_scale_for
+
+deep_gemm = import_module("deep_gemm")
+compress, norm_rope, topk = (
+    import_module(f"sglang.kernels.ops.attention.dsv4.{name}") for name in ("compress", "norm_rope", "topk")
+)
+
+_WINDOW_PAGE = 256
+
+
+@singledispatch
+def call_for(case: cases.Case) -> Call | None:
+    """The peer's way to do a case's work, if it has one."""
+    return None
+
+
+@call_for.register
+def _(case: cases.Compress) -> Call:
+    run = _compressors(case)
+    if case.ratio != 4:
+        return lambda layer: run(layer, 0)
+    side = torch.cuda.Stream()
+
+    def pair(layer: int) -> None:
+        current = torch.cuda.current_stream()
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            run(layer, 1)
+        run(layer, 0)
+        current.wait_stream(side)
+
+    return pair
+
+
+@call_for.register
+def _(case: cases.Index) -> Call:
+    run, select = _compressors(case), _selector(case.plan.lengths, case.table, case.out)
+    prepare = _preparer(case, case.plan.positions.long())
+    for_queries, for_main = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def step(layer: int) -> None:
+        current = torch.cuda.current_stream()
+        for_queries.wait_stream(current)
+        for_main.wait_stream(current)
+        with torch.cuda.stream(for_queries):
+            codes, weights = prepare(layer)
+        run(layer, 1)
+        with torch.cuda.stream(for_main):
+            run(layer, 0)
+        current.wait_stream(for_queries)
+        select(codes, weights.flatten(1), case.keys[layer])
+        current.wait_stream(for_main)
+
+    return step
+
+
+@call_for.register
+def _(case: cases.PagedSelect) -> Call | None:
+    if case.format != "fp8":
+        return None
+    select = _selector(case.lengths, case.table.repeat_interleave(case.drafts, 0), case.out)
+    return lambda layer: select(case.queries[layer].codes, case.queries[layer].weights, case.keys[layer])
+
+
+@call_for.register
+def _(case: cases.PrefillSelect) -> Call:
+    starts = torch.zeros_like(case.lengths)
+
+    def select(layer: int) -> None:
+        codes, weights, _ = case.queries[layer]
+        keys = case.keys, case.scales
+        scores = deep_gemm.fp8_mqa_logits(codes, keys, weights, starts, case.lengths, False, len(case.keys))
+        topk.topk_transform_ragged_v2(scores, case.lengths, out_offsets=starts, out_indices=case.out)
+
+    return select
+
+
+@call_for.register
+def _(case: cases.Topk) -> Call:
+    pick = _picker(case.lengths, case.table, case.out)
+    return lambda layer: pick(case.scores[layer])
+
+
+@call_for.register
+def _(case: cases.PrepareQueries) -> Call:
+    return _preparer(case, case.positions)
+
+
+def _preparer(
+    case: cases.Index | cases.PrepareQueries, positions: torch.Tensor
+) -> Callable[[int], tuple[torch.Tensor, torch.Tensor]]:
+    turns, scale = plain.as_turns(case.freqs), weight_scale_for(case.queries[0], None)
+    prepare = norm_rope.fused_q_indexer_rope_hadamard_quant
+    return lambda layer: prepare(case.queries[layer], case.weights[layer], scale, turns, positions)
+
+
+def _picker(lengths: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    plan = topk.plan_topk_v2(lengths)
+    return lambda scores: topk.topk_transform_paged_v2(scores, lengths, table, out, PAGE_SIZE, plan)
+
+
+def _selector(
+    lengths: torch.Tensor, table: torch.Tensor, out: torch.Tensor
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:
+    pick, column, longest = _picker(lengths, table, out), lengths.view(-1, 1), table.shape[1] * PAGE_SIZE
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(column, PAGE_SIZE, deep_gemm.get_num_sms())
+
+    def select(codes: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor) -> None:
+        keys = cache.view(len(cache), PAGE_SIZE, 1, -1)
+        pick(deep_gemm.fp8_paged_mqa_logits(codes[:, None], keys, weights, column, table, schedule, longest, False))
+
+    return select
+
+
+def _compressor_plan(case: cases.Compress) -> object:
+    # The state is a ring for each request, so these two maps only have to be large enough.
+    req_to_token = torch.zeros(case.batch, case.context, dtype=torch.int32, device=case.device)
+    maps = req_to_token, torch.zeros(1, dtype=torch.int64, device=case.device)
+    sizes, own_ring = (_WINDOW_PAGE, window_of(case.ratio)), case.ratio == 4
+    if not case.prefill:
+        return compress.CompressorDecodePlan.generate(
+            case.ratio, case.slots, *maps, case.seq_lens, *sizes, use_req_ring=own_ring
+        )
+    lengths = case.seq_lens.cpu(), torch.tensor([case.prefill])
+    return compress.CompressorPrefillPlan.generate(
+        case.ratio, case.slots, *lengths, *maps, *sizes, case.prefill, use_req_ring=own_ring
+    )
+
+
+def _compressors(case: cases.Compress) -> Callable[[int, int], None]:
+    """Runs one compressor, given its layer and its number in the layer."""
+    plan, turns, locations = _compressor_plan(case), plain.as_turns(case.freqs), case.locations.clamp(min=0)
+    weights = case.stacked_weights()
+    apes = [
+        [plain.overlap(branch.ape.repeat(2, 1)) if case.ratio == 4 else branch.ape for branch in branches]
+        for branches in case.branches
+    ]
+
+    def run(layer: int, number: int) -> None:
+        branch, ape = case.branches[layer][number], apes[layer][number]
+        rows = torch.mm(case.hidden[layer], weights[layer][number].T, out_dtype=torch.float32)
+        pooled = compress.compress_forward(
+            branch.state, rows, ape, plan, head_dim=ape.shape[1], compress_ratio=case.ratio
+        )
+        compress.compress_norm_rope_store(
+            pooled,
+            plan,
+            norm_weight=branch.norm_weight,
+            norm_eps=1e-6,
+            freq_cis=turns,
+            out_loc=locations,
+            kvcache=branch.cache,
+            page_size=branch.page_size,
+        )
+
+    return run

@@ -1,0 +1,144 @@
+"""The peer on a CPU: eager PyTorch. Its products run in whichever of float32 and bf16 is faster on the machine."""
+
+from collections.abc import Callable
+from functools import singledispatch
+
+import torch
+
+from csakit.bench import cases
+from csakit.bench.inputs import K
+from csakit.bench.limits import cpu_product
+from csakit.bench.timing import Call
+from csakit.layer import plain
+from csakit.layer.config import INDEX_WIDTH, PAGE_SIZE, ROTARY_WIDTH
+from csakit.ops.formats import window_of
+from csakit.ops.select import Queries, weight_scale_for
+
+_FP8 = torch.float8_e4m3fn
+_HADAMARD = plain.hadamard_matrix(INDEX_WIDTH, torch.float32)
+# Looking codes up is several times as fast as torch's conversion from FP8.
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(_FP8).float()
+_PRODUCTS_AT_A_TIME = 1 << 24
+
+
+@singledispatch
+def call_for(case: cases.Case) -> Call | None:
+    """The peer's way to do a case's work, if it has one."""
+    return None
+
+
+@call_for.register
+def _(case: cases.Compress) -> Call:
+    return _compressors(case)
+
+
+@call_for.register
+def _(case: cases.Index) -> Call:
+    compress = _compressors(case)
+
+    def step(layer: int) -> torch.Tensor:
+        compress(layer)
+        queries = _prepare(case, layer, case.plan.positions)
+        return _select_paged(queries, case.keys[layer], case.plan.lengths, case.table)
+
+    return step
+
+
+@call_for.register
+def _(case: cases.PagedSelect) -> Call | None:
+    if case.format != "fp8":
+        return None
+    return lambda layer: _select_paged(case.queries[layer], case.keys[layer], case.lengths, case.table)
+
+
+@call_for.register
+def _(case: cases.PrefillSelect) -> Call:
+    return lambda layer: _select(*case.queries[layer][:2], case.keys, case.scales, case.lengths)
+
+
+@call_for.register
+def _(case: cases.Topk) -> Call:
+    return lambda layer: _locations(case.scores[layer].topk(K, sorted=False).indices, case.table)
+
+
+@call_for.register
+def _(case: cases.PrepareQueries) -> Call:
+    return lambda layer: _prepare(case, layer, case.positions)
+
+
+def _quantise(rows: torch.Tensor, power_of_two: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-4) / torch.finfo(_FP8).max
+    if power_of_two:
+        scales = scales.log2().ceil().exp2()
+    return (rows / scales).to(_FP8), scales[..., 0]
+
+
+def _widen(codes: torch.Tensor) -> torch.Tensor:
+    return _FP8_VALUES.to(cpu_product()[0]).index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)
+
+
+def _prepare(case: cases.Index | cases.PrepareQueries, layer: int, positions: torch.Tensor) -> Queries:
+    raw = case.queries[layer]
+    codes, scales = _quantise(plain.rotate(raw.float(), plain.as_turns(case.freqs)[positions, None]) @ _HADAMARD)
+    return Queries(codes, case.weights[layer] * scales * weight_scale_for(raw, None))
+
+
+def _locations(positions: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    return table.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
+
+
+def _select(
+    codes: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor, lengths: torch.Tensor
+) -> torch.Tensor:
+    queries, keys = _widen(codes), _widen(keys)
+    rows = max(1, _PRODUCTS_AT_A_TIME // (len(keys) * weights.shape[1]))
+    picks = []
+    for query, weight, length in zip(queries.split(rows), weights.split(rows), lengths.split(rows), strict=True):
+        seen = max(int(length.max()), K)
+        scores = plain.scores(query, weight.to(query.dtype), keys[:seen]) * scales[:seen]
+        picks.append(scores.masked_fill_(torch.arange(seen) >= length[:, None], -torch.inf).topk(K, sorted=False)[1])
+    return torch.cat(picks)
+
+
+def _select_paged(queries: Queries, cache: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    picks = []
+    requests = (part.chunk(len(table)) for part in (queries.codes, queries.weights, lengths))
+    for pages, codes, weights, length in zip(table, *requests, strict=True):
+        keys, scales = (part.index_select(0, pages) for part in cache.tensor_split([PAGE_SIZE * INDEX_WIDTH], 1))
+        positions = _select(codes, weights, keys.view(-1, INDEX_WIDTH), scales.view(torch.float32).flatten(), length)
+        picks.append(_locations(positions, pages.expand(len(positions), -1)))
+    return torch.cat(picks)
+
+
+def _compressors(case: cases.Compress) -> Callable[[int], None]:
+    """Finishes each entry, but is spared scattering its bytes over a page."""
+    dtype, ratio, window = cpu_product()[0], case.ratio, window_of(case.ratio)
+    weights = [[weight.to(dtype) for weight in layer] for layer in case.stacked_weights()]
+    positions, closing = case.plan.positions.long(), (case.locations >= 0).nonzero()[:, 0]
+    turns = plain.as_turns(case.freqs)[positions[closing] + 1 - ratio]
+    ring_rows = (positions[closing, None] + 1 + torch.arange(window)) % window
+
+    def windows_of(rows: torch.Tensor, ring: torch.Tensor) -> torch.Tensor:
+        if not case.prefill:
+            ring[case.slots, positions % window] = rows
+            return ring[closing[:, None], ring_rows]
+        joined = torch.cat([ring[0, ratio:], rows])
+        ring[0] = rows[-window:]
+        return joined.unfold(0, window, ratio).mT
+
+    def run(layer: int) -> None:
+        hidden = case.hidden[layer].to(dtype)
+        for branch, weight, module in zip(case.branches[layer], weights[layer], case.compressors[layer], strict=True):
+            ring = branch.state.view(case.batch, window, -1)
+            values, gates = windows_of((hidden @ weight.T).float(), ring).chunk(2, -1)
+            gates = gates + branch.ape.repeat(window // ratio, 1)
+            if ratio == 4:
+                values, gates = plain.overlap(values), plain.overlap(gates)
+            pooled = plain.pool(values, gates)
+            entries = plain.rotate(plain.normalise(pooled, module.norm.weight, module.eps), turns)
+            if module.width == INDEX_WIDTH:
+                _quantise(entries @ _HADAMARD)
+            else:
+                _quantise(entries[:, :-ROTARY_WIDTH].unflatten(1, (-1, 64)), power_of_two=True)
+
+    return run

@@ -1,0 +1,129 @@
+"""The rows of the benchmark: their names, shapes and work."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+
+from csakit.bench import cases
+from csakit.bench.inputs import DISTRIBUTIONS, HEADS
+from csakit.bench.limits import Work
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS
+from csakit.ops.formats import Format, page_bytes
+
+_FLOPS_PER_SCORE = 2 * HEADS * INDEX_WIDTH
+_CPU_LAYERS = 8
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: Work
+    layers: int
+    """How many calls, each with its own weights and caches, take turns on a GPU."""
+    kind: Callable[..., cases.Case]
+    shape: tuple[object, ...]
+
+    def case(self, device: torch.device) -> cases.Case:
+        return self.kind(min(self.layers, _CPU_LAYERS) if device.type == "cpu" else self.layers, device, *self.shape)
+
+    @property
+    def heavy(self) -> bool:
+        """Whether a CPU needs more than a few seconds for the row."""
+        return self.work.bf16_flops + self.work.fp8_flops > 12e9 or self.work.bytes > 150e6
+
+
+def _projection(ratio: int, hidden_size: int, tokens: int) -> Work:
+    weights = hidden_size * (4 * (ENTRY_WIDTH + INDEX_WIDTH) if ratio == 4 else 2 * ENTRY_WIDTH)
+    return Work(bytes=2 * weights, bf16_flops=2 * weights * tokens)
+
+
+def _scoring(keys: int, scores: int, format: Format = "fp8") -> Work:
+    return Work(bytes=keys * page_bytes(INDEX_WIDTH, format, 1), fp8_flops=scores * _FLOPS_PER_SCORE)
+
+
+def index(batch: int, context: int) -> Row:
+    keys = batch * context // 4
+    work = _projection(4, MODELS["flash"].hidden_size, batch) + _scoring(keys, keys)
+    return Row(f"index/{batch}x{context}", work, 20, cases.Index, (batch, context))
+
+
+def compress(ratio: int, hidden_size: int, step: str, tokens: int) -> Row:
+    name = f"compress/{'pair' if ratio == 4 else 'r128'}/h{hidden_size}/{step}{tokens}"
+    work = _projection(ratio, hidden_size, tokens) + Work(bytes=2 * hidden_size * tokens)
+    requests = (4096, tokens, 0) if step == "decode" else (1024 + tokens, 1, tokens)
+    return Row(name, work, 8 if tokens > 512 else 40, cases.Compress, (ratio, hidden_size, *requests))
+
+
+def select_decode(batch: int, keys: int, drafts: int = 1, format: Format = "fp8") -> Row:
+    work = _scoring(batch * keys, batch * keys * drafts, format)
+    layers = max(4, min(40, (2 << 30) // work.bytes))
+    return Row(f"select/decode/{batch}x{keys}", work, layers, cases.PagedSelect, (batch, keys, drafts, format))
+
+
+def select_prefill(tokens: int, keys: int) -> Row:
+    work = _scoring(keys, int(cases.causal_lengths(tokens, keys).sum()))
+    return Row(f"select/prefill/{tokens}x{keys}", work, 2, cases.PrefillSelect, (tokens, keys))
+
+
+def topk(rows: int, length: int, distribution: str = "normal") -> Row:
+    cached = rows < 4096
+    shape = rows, length, distribution, cached
+    return Row(f"topk/{rows}x{length}", Work(bytes=4 * rows * length), 20 if cached else 2, cases.Topk, shape)
+
+
+def prepare_queries(tokens: int) -> Row:
+    read, written = 2 * (INDEX_WIDTH + 1), INDEX_WIDTH + 4
+    work = Work(bytes=tokens * HEADS * (read + written))
+    return Row(f"q_indexer/{tokens}", work, 4 if tokens > 512 else 40, cases.PrepareQueries, (tokens,))
+
+
+def _pairs(shapes: Mapping[_Key, Sequence[int]]) -> list[tuple[_Key, int]]:
+    return [(first, second) for first, seconds in shapes.items() for second in seconds]
+
+
+def _beyond(case: str, row: Row) -> Row:
+    return replace(row, name=f"beyond/{case}/{row.name.rpartition('/')[2]}")
+
+
+_STEPS = {1: (8192, 32768, 131072, 1048576), 16: (32768, 131072), 64: (32768, 131072), 256: (32768,)}
+_COMPRESSIONS = {
+    4096: {"decode": (1, 16, 64, 256), "prefill": (512, 8192)},
+    7168: {"decode": (1, 64), "prefill": (8192,)},
+}
+_DECODES = {1: (2048, 8192, 32768, 262144), 16: (8192, 32768), 64: (8192, 32768), 256: (8192,)}
+_PREFILLS = {512: (8192,), 8192: (2048, 8192, 32768), 2048: (262144,)}
+_TOPKS = {
+    1: (2048, 8192, 32768, 262144),
+    16: (8192, 32768, 262144),
+    **dict.fromkeys((64, 256, 4096), (8192, 32768)),
+}
+
+ROWS = [
+    *(index(*shape) for shape in _pairs(_STEPS)),
+    *(
+        compress(ratio, hidden_size, *step)
+        for hidden_size, steps in _COMPRESSIONS.items()
+        for step in _pairs(steps)
+        for ratio in (4, 128)
+    ),
+    *(select_decode(*shape) for shape in _pairs(_DECODES)),
+    *(select_prefill(*shape) for shape in _pairs(_PREFILLS)),
+    *(topk(*shape) for shape in _pairs(_TOPKS)),
+    *(prepare_queries(tokens) for tokens in (1, 64, 8192)),
+    _beyond("drafts4", select_decode(16, 32768, drafts=4)),
+    _beyond("fp4", select_decode(64, 32768, format="fp4")),
+    _beyond("scratch256MiB", select_prefill(8192, 262144)),
+    *(_beyond(f"topk/{name}", topk(*shape, name)) for shape in ((8, 262144), (64, 32768)) for name in DISTRIBUTIONS),
+]
+
+
+def matching(patterns: Sequence[str]) -> list[Row]:
+    """The rows that any of the glob patterns names, or all of them without patterns."""
+    for pattern in patterns:
+        if not any(fnmatchcase(row.name, pattern) for row in ROWS):
+            raise ValueError(f"no row matches {pattern!r}; --list shows their names")
+    return [row for row in ROWS if any(fnmatchcase(row.name, pattern) for pattern in patterns or ["*"])]

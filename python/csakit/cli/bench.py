@@ -1,0 +1,89 @@
+"""`csakit bench`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from csakit.bench.limits import rates_of
+from csakit.bench.measure import Result, installed_peers, measure
+from csakit.bench.rows import matching
+from csakit.cli.devices import DeviceOption, choose_device, describe
+from csakit.cli.output import console, replacing, require_writable
+from csakit.ops.library import backend
+
+
+def bench(
+    patterns: Annotated[
+        list[str] | None, typer.Argument(help="Row names or glob patterns, such as 'index/*'. By default, all rows.")
+    ] = None,
+    device_name: DeviceOption = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write the results, as a list of objects.")
+    ] = None,
+    with_peers: Annotated[bool, typer.Option("--peers/--no-peers", help="Time the installed peers too.")] = True,
+    list_only: Annotated[bool, typer.Option("--list", help="Print the names of the rows, and stop.")] = False,
+) -> None:
+    """Time the operators, beside the device's limit and each installed peer."""
+    patterns = patterns or []
+    rows = matching(patterns)
+    if list_only:
+        print(*(row.name for row in rows), sep="\n")
+        return
+    device = choose_device(device_name)
+    if json_file is not None:
+        require_writable(json_file)
+    peers = installed_peers(device) if with_peers else []
+    rates, out, width = rates_of(device), console(), max(len(row.name) for row in rows)
+    out.print(f"{describe(device)}, path {backend(device)}. Microseconds per call.", style="bold")
+    out.print(
+        f"Limit: {rates.bytes / 1e9:.0f} GB/s, and {rates.bf16_flops / 1e12:.4g} TFLOP/s in bf16 or "
+        f"{rates.fp8_flops / 1e12:.4g} in FP8.{' No peer is installed.' * (with_peers and not peers)}"
+    )
+    peer_columns = "".join(f"{peer:>11}{'speed-up':>10}" for peer in peers)
+    out.print(f"\n{'row':<{width}}{'csakit':>11}{'limit':>11}{'of limit':>10}{peer_columns}", style="bold")
+
+    results: list[Result] = []
+    failed = False
+    _save(results, json_file)
+    for row in rows:
+        if device.type == "cpu" and row.heavy and row.name not in patterns:
+            out.print(f"{row.name:<{width}}  skipped: slow on a CPU; give its full name to run it", style="dim")
+            continue
+        try:
+            results.append(measure(row, device, rates, peers))
+        except (RuntimeError, ValueError) as error:
+            failed = True
+            out.print(f"{row.name:<{width}}  failed: {_shortened(str(error))}", style="red")
+            continue
+        out.print(_line(results[-1], width, peers))
+        # After every row, so that a run that is cut short keeps what it measured.
+        _save(results, json_file)
+    raise typer.Exit(int(failed))
+
+
+def _line(result: Result, width: int, peers: list[str]) -> Text:
+    line = Text(f"{result.name:<{width}}{result.us:>11.2f}{result.limit_us:>11.1f}{result.limit_us / result.us:>10.0%}")
+    for peer in peers:
+        if peer in result.peer_us:
+            speed_up = result.peer_us[peer] / result.us
+            line.append(f"{result.peer_us[peer]:>11.2f}")
+            line.append(f"{speed_up:>9.2f}x", "green" if speed_up >= 1 else "red")
+        elif peer in result.peer_errors:
+            line.append(f"{'failed':>11}  {_shortened(result.peer_errors[peer])}", "yellow")
+        else:
+            line.append(f"{'-':>11}{'-':>10}")
+    return line
+
+
+def _shortened(message: str) -> str:
+    return " ".join(message.split())[:200]
+
+
+def _save(results: list[Result], path: Path | None) -> None:
+    if path is not None:
+        with replacing(path) as draft:
+            draft.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")

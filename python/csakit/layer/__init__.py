@@ -1,0 +1,1 @@
+"""Modules that hold weights and caches, and checkpoint loading."""

@@ -1,0 +1,35 @@
+"""The shapes and constants of a model's compressed layers."""
+
+from dataclasses import dataclass
+
+ENTRY_WIDTH = 512
+INDEX_WIDTH = 128
+ROTARY_WIDTH = 64
+PAGE_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The rotary angles of compressed layers. A `factor` of 1 turns YaRN off."""
+
+    theta: float = 160000.0
+    factor: float = 16.0
+    original_context: int = 65536
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What a ratio-4 layer's compressors and indexer depend on. The defaults are V4-Flash's."""
+
+    hidden_size: int = 4096
+    query_rank: int = 1024
+    index_heads: int = 64
+    k: int = 512
+    eps: float = 1e-6
+    max_context: int = 1 << 20
+    rotary: Rotary = Rotary()
+
+
+MODELS = {"flash": ModelConfig(), "pro": ModelConfig(hidden_size=7168, query_rank=1536, k=1024)}
