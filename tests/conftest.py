@@ -11,8 +11,6 @@ import csakit
 CPU_PATHS = ["baseline", "avx2", "avx512"]
 CUDA_PATHS = ["sm80", "sm90"]
 
-pytest.register_assert_rewrite("tests.reference")
-
 # The device fixture holds no state between examples, so sharing it among them is safe.
 settings.register_profile(
     "suite", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
