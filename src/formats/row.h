@@ -153,14 +153,7 @@ struct Row {
     float sums[N];
     CSAKIT_UNROLL
     for (int i = 0; i < N; ++i) sums[i] = v[i] * v[i];
-    CSAKIT_UNROLL
-    for (int count = N / 2; count > 0; count /= 2) {
-      CSAKIT_UNROLL
-      for (int i = 0; i < N / 2; ++i) {
-        if (i >= count) break;
-        sums[i] = sums[2 * i] + sums[2 * i + 1];
-      }
-    }
+    sums[0] = tree_sum(sums);
     CSAKIT_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) sums[0] += partner_value(sums[0], distance);
     const float factor = 1.0F / sqrtf(sums[0] / Width + eps);
@@ -198,7 +191,7 @@ struct Row {
   /// The orthonormal transform in natural order: stages at distances 1, 2, 4 and so on, then one scaling.
   CSAKIT_HD void hadamard() {
     static_assert(Width == 128);
-    butterflies<1>();
+    butterflies<1>(v);
     CSAKIT_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const float sign = (first & (distance * N)) != 0 ? -1.0F : 1.0F;
@@ -221,7 +214,7 @@ struct Row {
       amax = __float_as_uint(fmaxf(__uint_as_float(amax), fabsf(v[offset + i])));
 #else
       const uint32_t magnitude = bits_as<uint32_t>(v[offset + i]) & 0x7FFFFFFFU;
-      amax = greater(amax, magnitude > kInfinity ? 0U : magnitude);
+      amax = greater(amax, magnitude & (magnitude > kInfinity ? 0U : ~0U));
 #endif
     }
     CSAKIT_UNROLL
@@ -230,19 +223,34 @@ struct Row {
   }
 
  private:
-  template <int Distance>
-  CSAKIT_HD void butterflies() {
-    if constexpr (Distance < N) {
+  /// Adds neighbours, then neighbouring sums, and so on.
+  template <int Count>
+  CSAKIT_HD static float tree_sum(const float (&terms)[Count]) {
+    if constexpr (Count == 1) {
+      return terms[0];
+    } else {
+      float sums[Count / 2];
       CSAKIT_UNROLL
-      for (int block = 0; block < N; block += 2 * Distance) {
-        CSAKIT_UNROLL
-        for (int i = block; i < block + Distance; ++i) {
-          const float a = v[i];
-          v[i] = a + v[i + Distance];
-          v[i + Distance] = a - v[i + Distance];
-        }
-      }
-      butterflies<2 * Distance>();
+      for (int i = 0; i < Count / 2; ++i) sums[i] = terms[2 * i] + terms[2 * i + 1];
+      return tree_sum(sums);
+    }
+  }
+
+  /// The stages within a lane. Each one pairs neighbours and moves sums to the front, which brings the next stage's
+  /// pairs together and, after the last, restores the order. One such loop vectorises for every distance.
+  template <int Distance>
+  CSAKIT_HD void butterflies(const float (&from)[N]) {
+    float to[N];
+    CSAKIT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      to[i] = from[2 * i] + from[2 * i + 1];
+      to[N / 2 + i] = from[2 * i] - from[2 * i + 1];
+    }
+    if constexpr (2 * Distance < N) {
+      butterflies<2 * Distance>(to);
+    } else {
+      CSAKIT_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = to[i];
     }
   }
 };
