@@ -1,6 +1,7 @@
 // Maths:   per channel, a softmax over the window's scores plus ape weighs its values; `EntryWriter` does the rest.
 // Traffic: each projected row is read once, eight rows at a time from end to end; bound by memory.
 // Threads: one to an event, with channels across the lanes. The state is written once all events have finished.
+#include <algorithm>
 #include <limits>
 
 #include "compress/entry.h"
@@ -22,16 +23,32 @@ struct VectorMath {
 
 using Pool = Softmax<Floats, VectorMath>;
 
-/// A row of fp32 or bf16 in the input or the state.
+/// How a row of the input or the state reads.
+enum class Kind : uint8_t {
+  kAbsent,
+  kF32,
+  kBf16,
+  kRounded,  ///< fp32 that reads as if it had passed through bf16.
+};
+
 struct Source {
   const uint8_t* data = nullptr;
-  DType dtype = DType::kF32;
-  bool rounds = false;  ///< fp32 that reads as if it had passed through bf16.
+  Kind kind = Kind::kAbsent;
+
+  static Source of(const uint8_t* row, DType dtype, int first = 0, bool rounds = false) {
+    if (row == nullptr) return {};
+    const Kind wide = rounds ? Kind::kRounded : Kind::kF32;
+    return {row + first * size_of(dtype), dtype == DType::kBf16 ? Kind::kBf16 : wide};
+  }
 
   [[nodiscard]] CSAKIT_INLINE Floats at(int column) const {
-    if (dtype == DType::kBf16) return load_widened(reinterpret_cast<const uint16_t*>(data) + column);
-    const Floats values = load(reinterpret_cast<const float*>(data) + column);
-    return rounds ? map_lanes(values, [](float value) { return rounded_to(DType::kBf16, value); }) : values;
+    if (kind == Kind::kBf16) return load_widened(reinterpret_cast<const uint16_t*>(data) + column);
+    const float* values = reinterpret_cast<const float*>(data) + column;
+    if (kind == Kind::kF32) return load(values);
+    float rounded[kLanes];
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) rounded[i] = rounded_to(DType::kBf16, values[i]);
+    return load(rounded);
   }
 };
 
@@ -87,8 +104,8 @@ class Compressor {
   void pool(const Window& window, Pools& pools) const {
     pool_span(window, 0, window_of(params_.plan.ratio), pools);
     if (!params_.plan.online || window.begin == 0) return;
-    const Source state{branch_.online_slot<uint8_t>(window.pages[1]), branch_.state.dtype};
-    if (state.data == nullptr) return;
+    const Source state = Source::of(branch_.online_slot<uint8_t>(window.pages[1]), branch_.state.dtype);
+    if (state.kind == Kind::kAbsent) return;
     for (int i = 0; i < kVectors; ++i) {
       const int channel = i * kLanes;
       pools[i] =
@@ -110,37 +127,46 @@ class Compressor {
 
   void pool_piece(const Window& window, int first, Pools& pools) const {
     Source rows[kPieceRows];
+    for (int k = 0; k < kPieceRows; ++k) rows[k] = values_of(window, first + k);
+    // The rows of most pieces are all of one kind, and get a loop with no branches.
+    const auto all = [&](Kind kind) { return std::ranges::count(rows, kind, &Source::kind) == kPieceRows; };
+    if (all(Kind::kF32)) return pool_rows<Kind::kF32>(rows, first, pools);
+    if (all(Kind::kBf16)) return pool_rows<Kind::kBf16>(rows, first, pools);
+    if (all(Kind::kRounded)) return pool_rows<Kind::kRounded>(rows, first, pools);
+    pool_rows(rows, first, pools);
+  }
+
+  /// `Common` is the kind of every row, if they share one.
+  template <Kind Common = Kind::kAbsent>
+  void pool_rows(const Source (&rows)[kPieceRows], int first, Pools& pools) const {
     const float* apes[kPieceRows];
-    for (int k = 0; k < kPieceRows; ++k) {
-      rows[k] = values_of(window, first + k);
-      apes[k] = branch_.ape_row(first + k);
-    }
+    for (int k = 0; k < kPieceRows; ++k) apes[k] = branch_.ape_row(first + k);
     const int to_scores = branch_.halves * Width;
     for (int channel = 0; channel < Width; channel += kLanes) {
       Floats values[kPieceRows];
       Floats scores[kPieceRows];
       CSAKIT_UNROLLED
       for (int k = 0; k < kPieceRows; ++k) {
-        if (rows[k].data == nullptr) {
+        const Source row{rows[k].data, Common == Kind::kAbsent ? rows[k].kind : Common};
+        if (row.kind == Kind::kAbsent) {
           values[k] = 0.0F;
           scores[k] = -std::numeric_limits<float>::infinity();
         } else {
-          values[k] = rows[k].at(channel);
-          scores[k] = rows[k].at(to_scores + channel) + load(apes[k] + channel);
+          values[k] = row.at(channel);
+          scores[k] = row.at(to_scores + channel) + load(apes[k] + channel);
         }
       }
       pools[channel / kLanes] = Pool::of(values, scores);
     }
   }
 
-  /// The kv field of window index k. It has no data if the row is absent.
+  /// The kv field of window index k.
   [[nodiscard]] Source values_of(const Window& window, int k) const {
     if (k < window.begin || k >= window.end) return {};
-    Source source = k < window.first_new ? Source{branch_.ring_row<uint8_t>(window, k), branch_.state.dtype}
-                                         : Source{branch_.rows.row(window.input_row(k)), branch_.rows.dtype,
-                                                  !params_.plan.online && branch_.state.dtype == DType::kBf16};
-    if (source.data != nullptr) source.data += branch_.half_of(k) * Width * size_of(source.dtype);
-    return source;
+    const int field = branch_.half_of(k) * Width;
+    if (k < window.first_new) return Source::of(branch_.ring_row<uint8_t>(window, k), branch_.state.dtype, field);
+    const bool rounds = !params_.plan.online && branch_.state.dtype == DType::kBf16;
+    return Source::of(branch_.rows.row(window.input_row(k)), branch_.rows.dtype, field, rounds);
   }
 
   const CompressParams& params_;

@@ -1,7 +1,7 @@
 // Maths:   rows = hidden * [wkv; wgate]^T in fp32. The hidden size is cut into slices of a fixed length, whose sums are
 //          added in order, so a row has the same bits in any batch and on any number of threads.
-// Traffic: a few tokens are bound by one read of the weights, many by the product. Weights are transposed a panel at a
-//          time into L1, so they need no prepared copy.
+// Traffic: a few tokens are bound by one read of the weights, many by the product. Weights are transposed as they
+//          are read, so they need no prepared copy.
 // Threads: a task is a block of tokens by a block of channels, whose sums stay in L2 from slice to slice.
 #include "compress/project.h"
 #include "cpu/product.h"
@@ -10,9 +10,13 @@
 namespace csakit {
 namespace {
 
+// Measured on Zen 5. Tiles fill the registers, and a panel takes at most 32 KiB.
 constexpr int kTileTokens = 6;
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kPanelChannels = kPanelVectors * kLanes;
+/// Up to this many tokens, weights go from memory to the product with no panel.
+constexpr int kStreamTokens = kRegisters == 32 ? 6 : 3;
+constexpr int kStreamVectors = 2;
 constexpr int kSliceCells = 128;
 constexpr int kMaxTaskTokens = 384;
 constexpr int kMinTaskChannels = 64;
@@ -70,49 +74,91 @@ class Task {
         end_channel_(first_channel_ + blocking.channels) {}
 
   void run() {
-    const int row_bytes = 2 * params_.hidden_size;
-    const auto coding_at = [](int /*word*/) { return Bf16Coding{}; };
-    for (int offset = 0; offset < row_bytes; offset += Product::kBytes) {
-      for (int token = 0; token < tokens_; ++token) {
-        Product::pack_row(params_.hidden.row(first_token_ + token) + offset, row_bytes - offset, coding_at,
-                          slices_[token]);
-      }
-      for (int channel = first_channel_; channel < end_channel_; channel += kPanelChannels) {
-        const Channels channels(params_, channel);
-        for (int vector = 0; vector < kPanelVectors; ++vector) {
-          Product::pack_columns(channels.weights.row(vector * kLanes) + offset, channels.weights.stride, kLanes,
-                                row_bytes - offset, coding_at, panel_, vector);
-        }
-        add_tiles<kTileTokens>(0, channels.sums, offset == 0);
-      }
+    if (tokens_ > kStreamTokens) {
+      for_each_slice([&] {
+        for (int channel = first_channel_; channel < end_channel_; channel += kPanelChannels) add_panel(channel);
+      });
+      return;
+    }
+    for (int channel = first_channel_; channel < end_channel_; channel += kStreamVectors * kLanes) {
+      const Channels channels(params_, channel);
+      for_each_slice([&] {
+        add_tile<kStreamTokens, kStreamVectors>(0, channels.sums, [&](auto& tile) {
+          Product::multiply_unpacked(slices_, channels.weights.data + offset_, channels.weights.stride, bytes_left(),
+                                     tile);
+        });
+      });
     }
   }
 
  private:
   using Product = Operands<Cells, Bf16Coding, kSliceCells * Cells::kValues / Bf16Coding::kValues>;
+  static constexpr auto kCodingAt = [](int /*word*/) { return Bf16Coding{}; };
 
-  /// Adds the panel's product with the tokens from `token` on: tiles of `Height`, then one lower tile.
-  template <int Height>
-  void add_tiles(int token, const Rows sums, bool first_slice) {
-    for (; token + Height <= tokens_; token += Height) {
-      Floats tile[Height][kPanelVectors];
-      Product::multiply(slices_ + token, panel_, tile);
-      CSAKIT_UNROLLED
-      for (int i = 0; i < Height; ++i) {
-        CSAKIT_UNROLLED
-        for (int j = 0; j < kPanelVectors; ++j) {
-          float* sum = sums.row<float>(first_token_ + token + i) + j * kLanes;
-          store(sum, first_slice ? tile[i][j] : load(sum) + tile[i][j]);
-        }
+  [[nodiscard]] int bytes_left() const { return 2 * params_.hidden_size - offset_; }
+  [[nodiscard]] const uint8_t* hidden_slice(int token) const {
+    return params_.hidden.row(first_token_ + token) + offset_;
+  }
+
+  void for_each_slice(const auto& body) {
+    for (offset_ = 0; bytes_left() > 0; offset_ += Product::kBytes) {
+      for (int token = 0; token < tokens_; ++token) {
+        Product::pack_row(hidden_slice(token), bytes_left(), kCodingAt, slices_[token]);
       }
+      body();
     }
-    if constexpr (Height > 1) add_tiles<Height - 1>(token, sums, first_slice);
+  }
+
+  /// Memory stays busy throughout: half of the next panel is fetched during the packing and half beside the product.
+  void add_panel(int channel) {
+    constexpr unsigned kHalf = kPanelChannels / 2;
+    constexpr int kSliceLines = Product::kBytes / kLineBytes;
+    const bool last = channel + kPanelChannels == end_channel_;
+    const Channels channels(params_, channel);
+    Rows next = Channels(params_, last ? first_channel_ : channel + kPanelChannels).weights;
+    next.data += offset_ + (last ? Product::kBytes : 0);
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      Product::pack_columns(channels.weights.row(vector * kLanes) + offset_, channels.weights.stride, kLanes,
+                            bytes_left(), kCodingAt, panel_, vector, [&](int offset) {
+                              prefetch<kLanes / 2>(next.row(vector * kLanes / 2) + offset, next.stride);
+                            });
+    }
+    const auto fetch_rest = [next](unsigned d) {
+      constexpr unsigned kSteps = kSliceCells / kSliceLines;
+      if (d % kSteps == 0) prefetch<kHalf>(next.row(kHalf) + d / kSteps * kLineBytes, next.stride);
+    };
+    add_tile(0, channels.sums, [&](auto& tile) { Product::multiply(slices_, panel_, tile, fetch_rest); });
+    for (int token = kTileTokens; token < tokens_; token += kTileTokens) {
+      for (int i = 0; last && i < kTileTokens; ++i) prefetch<kSliceLines>(hidden_slice(token + i) + Product::kBytes);
+      add_tile(token, channels.sums, [&](auto& tile) { Product::multiply(slices_ + token, panel_, tile); });
+    }
+  }
+
+  /// Adds what `multiply` gives for up to `Height` tokens to their sums.
+  template <int Height = kTileTokens, int Vectors = kPanelVectors>
+  void add_tile(int token, const Rows& sums, const auto& multiply) {
+    if constexpr (Height > 1) {
+      if (token + Height > tokens_) return add_tile<Height - 1, Vectors>(token, sums, multiply);
+    }
+    Floats tile[Height][Vectors];
+    for (int i = 0; i < Height; ++i)
+      prefetch<ceil_div(Vectors * kVectorBytes, kLineBytes)>(sums.row(first_token_ + token + i));
+    multiply(tile);
+    const bool first = offset_ == 0;
+    CSAKIT_UNROLLED
+    for (int i = 0; i < Height; ++i) {
+      auto* row = sums.row<float>(first_token_ + token + i);
+      CSAKIT_UNROLLED
+      for (int j = 0; j < Vectors; ++j)
+        store(row + j * kLanes, first ? tile[i][j] : load(row + j * kLanes) + tile[i][j]);
+    }
   }
 
   typename Product::template Panel<kPanelVectors> panel_;
   const CompressParams& params_;
   Slice* slices_;
   int first_token_, tokens_, first_channel_, end_channel_;
+  int offset_ = 0;  ///< Where the slice starts in a row, in bytes.
 };
 
 }  // namespace

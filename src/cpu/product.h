@@ -26,7 +26,7 @@ struct SingleCells {
 struct PairedCells {
   static constexpr int kValues = 2;
 
-  /// Zen issues these as fast as FMAs, which doubles the rate. Other makers' cores keep to FMA until measured.
+  /// Zen 5 issues these as fast as FMAs, which doubles the rate. That is unmeasured for other makers, so they use FMA.
   static bool pays() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 
   CSAKIT_INLINE static Floats accumulate(Bits a, Bits b, Floats sum) {
@@ -57,8 +57,11 @@ struct Bf16Coding {
   }
 };
 
-/// Turns `Words` words of each row and column into cells. Part p of word w becomes cell `p * Words + w`: the order is
-/// free as long as both operands share it, and this one needs no shuffle.
+struct Nothing {
+  void operator()(int /*step*/) const {}
+};
+
+/// The product of rows and columns that are `Words` words long in memory.
 template <class Cells, class Coding, int Words>
 struct Operands {
   static constexpr int kParts = Coding::kValues / Cells::kValues;
@@ -77,48 +80,96 @@ struct Operands {
       const Coding coding = coding_at(word);
       CSAKIT_UNROLLED
       for (int part = 0; part < kParts; ++part) {
-        store(row + part * Words + word, coding.template cell<Cells>(words, part));
+        store(row + place(word, part), coding.template cell<Cells>(words, part));
       }
     }
   }
 
   /// Fills one vector of a panel from `count` columns that are `stride` bytes apart; spare lanes repeat the last.
-  /// `coding_at(w)` decodes word w of all the columns.
+  /// `coding_at(w)` decodes word w of all the columns. `beside(offset)` runs as each line of them is read.
   template <int Vectors>
   CSAKIT_INLINE static void pack_columns(const uint8_t* source, int64_t stride, int count, int bytes,
-                                         const auto& coding_at, Panel<Vectors>& panel, int vector) {
+                                         const auto& coding_at, Panel<Vectors>& panel, int vector, const auto& beside) {
     for (int first = 0; first < Words; first += kLanes) {
       Bits square[kLanes];
       load_square(source + 4 * first, stride, count, bytes - 4 * first, square);
+      if (4 * first % kLineBytes == 0) beside(4 * first);
       transpose(square);
       CSAKIT_UNROLLED
       for (int i = 0; i < kLanes; ++i) {
         const Coding coding = coding_at(first + i);
         CSAKIT_UNROLLED
         for (int part = 0; part < kParts; ++part) {
-          panel[part * Words + first + i][vector] = coding.template cell<Cells>(square[i], part);
+          panel[place(first, part) + i][vector] = coding.template cell<Cells>(square[i], part);
         }
       }
     }
   }
 
-  template <int Height, int Vectors>
-  CSAKIT_INLINE static void multiply(const RowCells* rows, const Panel<Vectors>& panel,
-                                     Floats (&sums)[Height][Vectors]) {
-    CSAKIT_UNROLLED
-    for (int i = 0; i < Height * Vectors; ++i) sums[i / Vectors][i % Vectors] = 0.0F;
-#pragma GCC unroll 2
+  /// Not inlined, so that no value of the caller's competes with the tile for registers. `beside(d)` runs at each
+  /// step, for prefetches that would stall if they were issued all at once.
+  template <int Height, int Vectors, class Beside = Nothing>
+  [[gnu::noinline]] static void multiply(const RowCells* rows, const Panel<Vectors>& panel,
+                                         Floats (&sums)[Height][Vectors], Beside beside = {}) {
+    Tile<Height, Vectors> tile;
+#pragma GCC unroll 1
     for (int d = 0; d < kDepth; ++d) {
+      beside(d);
       CSAKIT_UNROLLED
       for (int i = 0; i < Height; ++i) {
-        const Bits cell = rows[i][d];
         CSAKIT_UNROLLED
-        for (int j = 0; j < Vectors; ++j) sums[i][j] = Cells::accumulate(cell, panel[d][j], sums[i][j]);
+        for (int j = 0; j < Vectors; ++j) tile.add(i, j, rows[i][d], panel[d][j]);
       }
     }
+    tile.copy_to(sums);
+  }
+
+  /// The bits of `pack_columns` and `multiply`, without the panel. A few rows would use it only once, and reading
+  /// memory at an even pace is faster than reading it in bursts.
+  template <int Height, int Vectors>
+  [[gnu::noinline]] static void multiply_unpacked(const RowCells* rows, const uint8_t* source, int64_t stride,
+                                                  int bytes, Floats (&sums)[Height][Vectors]) {
+    constexpr int kAheadBytes = 256;
+    Tile<Height, Vectors> tile;
+#pragma GCC unroll 1
+    for (int first = 0; first < Words; first += kLanes) {
+      CSAKIT_UNROLLED
+      for (int j = 0; j < Vectors; ++j) {
+        const uint8_t* columns = source + j * kLanes * stride + 4 * first;
+        Bits square[kLanes];
+        load_square(columns, stride, kLanes, bytes - 4 * first, square);
+        if (4 * first % kLineBytes == 0) prefetch<kLanes, Level::kL1>(columns + kAheadBytes, stride);
+        transpose(square);
+        CSAKIT_UNROLLED
+        for (int d = 0; d < kParts * kLanes; ++d) {
+          const Bits cells = Coding().template cell<Cells>(square[d % kLanes], d / kLanes);
+          CSAKIT_UNROLLED
+          for (int i = 0; i < Height; ++i) tile.add(i, j, rows[i][place(first, 0) + d], cells);
+        }
+      }
+    }
+    tile.copy_to(sums);
   }
 
  private:
+  /// Raw vectors, since GCC would keep an array of `Floats` in memory.
+  template <int Height, int Vectors>
+  struct Tile {
+    RawFloats at[Height][Vectors] = {};
+
+    CSAKIT_INLINE void add(int i, int j, uint32_t cell, Bits cells) {
+      at[i][j] = raw(Cells::accumulate(cell, cells, Floats(at[i][j])));
+    }
+    CSAKIT_INLINE void copy_to(Floats (&sums)[Height][Vectors]) const {
+      CSAKIT_UNROLLED
+      for (int i = 0; i < Height * Vectors; ++i) sums[i / Vectors][i % Vectors] = Floats(at[i / Vectors][i % Vectors]);
+    }
+  };
+
+  /// Where one part of the vector of words from `first` goes. The order of cells is free as long as both operands
+  /// share it, and this one needs no shuffle.
+  static constexpr int place(int first, int part) { return first * kParts + part * kLanes; }
+
   CSAKIT_INLINE static void load_square(const uint8_t* source, int64_t stride, int count, int bytes,
                                         Bits (&square)[kLanes]) {
     if (count >= kLanes && bytes >= kVectorBytes) [[likely]] {

@@ -1,7 +1,6 @@
 // Vectors of the target's width, and the operations that std::experimental::simd lacks or compiles lane by lane.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <experimental/simd>
@@ -9,6 +8,8 @@
 
 #ifdef __SSE2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "core/portable.h"
@@ -67,6 +68,17 @@ CSAKIT_INLINE Bits load_bits(const void* address, int bytes = kVectorBytes) {
   return Bits(bits);
 }
 
+/// Where a prefetch is wanted. The values are those of `__builtin_prefetch`.
+enum class Level : uint8_t { kL2 = 2, kL1 = 3 };
+
+/// Starts loading `Lines` cache lines that are `stride` bytes apart. The addresses need not be valid.
+template <int Lines, Level To = Level::kL2>
+CSAKIT_INLINE void prefetch(const uint8_t* address, int64_t stride = kLineBytes) {
+  CSAKIT_UNROLLED
+  for (int i = 0; i < Lines; ++i) __builtin_prefetch(address + i * stride, 0, static_cast<int>(To));
+  asm volatile("");  // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
+}
+
 CSAKIT_INLINE Floats load_widened(const float* address) { return load(address); }
 
 /// From bf16.
@@ -77,16 +89,6 @@ CSAKIT_INLINE Floats load_widened(const uint16_t* address) {
 #else
   return as_floats(Bits(address, stdx::element_aligned) << 16);
 #endif
-}
-
-/// `function` of each lane. The compiler vectorises it if it has no branches.
-template <class Function>
-CSAKIT_INLINE Floats map_lanes(Floats vector, const Function& function) {
-  float lanes[kLanes];
-  store(lanes, vector);
-#pragma omp simd
-  for (int i = 0; i < kLanes; ++i) lanes[i] = function(lanes[i]);
-  return load(lanes);
 }
 
 /// a * b + c, rounded once where the target can.
@@ -125,11 +127,12 @@ CSAKIT_INLINE Floats exp_nonpositive(Floats x) {
   const Floats shifted = multiply_add(x, 1.44269504F, kRounder);
   const Floats power = shifted - kRounder;
   const Floats rest = multiply_add(power, 2.12194440e-4F, multiply_add(power, -0.693359375F, x));
-  Floats series = 1.0F / 5040;
-  CSAKIT_UNROLLED
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = multiply_add(series, rest, term);
-  }
+  // Taylor's series, two terms at a time to shorten the chain of dependent operations.
+  const Floats square = rest * rest;
+  Floats series = multiply_add(rest, 1.0F / 5040, 1.0F / 720);
+  series = multiply_add(series, square, multiply_add(rest, 1.0F / 120, 1.0F / 24));
+  series = multiply_add(series, square, multiply_add(rest, 1.0F / 6, 0.5F));
+  series = multiply_add(series, square, rest) + 1.0F;
   return series * as_floats(as_bits(shifted) << 23);
 }
 

@@ -121,9 +121,15 @@ class Scorer {
     const int count = lesser(kLanes, group_.keys.length - column);
     const Bits scales = F == Format::kBf16 ? Bits(0) : load_scales(run, count);
     scales_[vector] = as_floats(scales);
-    Product::pack_columns(
-        run.data, params_.keys.data_stride, count, Product::kBytes, [&](int word) { return coding_of(scales, word); },
-        panel_, vector);
+    // The next panel's pages can be anywhere, so the hardware would fetch them late.
+    const KeyRun next = run_at(column + kPanelKeys);
+    const int64_t stride = params_.keys.data_stride;
+    prefetch<1>(next.scales);
+    const auto fetch_next = [&](int offset) {
+      if (next.data != nullptr) prefetch<kLanes>(next.data + offset, stride);
+    };
+    const auto coding_at = [&](int word) { return coding_of(scales, word); };
+    Product::pack_columns(run.data, stride, count, Product::kBytes, coding_at, panel_, vector, fetch_next);
   }
 
   [[nodiscard]] Bits load_scales(const KeyRun& run, int count) const {

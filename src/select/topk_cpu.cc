@@ -26,7 +26,6 @@ constexpr int64_t kScoresPerThread = 1 << 15;
 
 /// `rank_of` as a signed number, which every target can compare.
 using Rank = int32_t;
-using Ranks = Vector<Rank>;
 
 CSAKIT_INLINE Rank signed_rank(float score) { return static_cast<Rank>(rank_of(score) ^ 0x80000000U); }
 float score_of(Rank rank) { return bits_as<float>(rank < 0 ? rank ^ INT32_MAX : rank); }
@@ -40,15 +39,13 @@ class Ranking {
   Rank operator[](int i) const { return ranks_[i]; }
 
   void assign(const float* scores, int count) {
-#pragma omp simd
     for (int i = 0; i < count; ++i) ranks_[i] = signed_rank(scores[i]);
     count_ = count;
-    store(ranks_ + count, Ranks(INT32_MIN));
+    store(ranks_ + count, Vector<Rank>(INT32_MIN));
   }
 
   [[nodiscard]] int count_above(Rank rank) const {
     int count = 0;
-#pragma omp simd reduction(+ : count)
     for (int i = 0; i < round_up(count_, kLanes); ++i) count += ranks_[i] > rank ? 1 : 0;
     return count;
   }
@@ -87,13 +84,13 @@ class Selector {
 
   /// The k positions, ascending.
   const int32_t* select() {
-    int position = collect<true>(0, first_bound());
-    float bound = keep_best();
-    // Later ties lose to the k scores in hand, and nothing beats NaN.
-    while (position < length_ && !std::isnan(bound)) {
-      position = collect<false>(position, bound);
+    float bound = first_bound();
+    int position = collect<true>(0, bound, k_);
+    // With k scores in hand that reach the bound, later ties lose. Nothing beats NaN.
+    do {
+      position = collect<false>(position, bound, piles_);
       bound = keep_best();
-    }
+    } while (position < length_ && !std::isnan(bound));
     return positions_;
   }
 
@@ -112,12 +109,13 @@ class Selector {
     return score_of(ranking_.cut(k_, k_ / 16));
   }
 
-  /// Appends the scores from `position` on that beat the bound, until the buffer is full. Returns where it stopped.
+  /// Appends the scores from `position` on that beat the bound, a block at a time, until it has `enough`. Returns where
+  /// it stopped.
   template <bool WithTies>
-  int collect(int position, float bound) {
+  int collect(int position, float bound, int enough) {
     const auto loses = [bound](auto score) { return WithTies ? score < bound : score <= bound; };
     int count = count_;
-    for (; position < length_ && count <= piles_; position += kBlock) {
+    for (; position < length_ && count < enough; position += kBlock) {
       const T* block = row_ + position;
       uint64_t winners = 0;
       if (position + kBlock <= length_) {
@@ -140,11 +138,15 @@ class Selector {
     const Rank cut = ranking_.cut(k_, 0);
     int ties = k_ - ranking_.count_above(cut);
     int kept = 0;
-    for (int i = 0, count = count_; i < count; ++i) {
-      const int tied = ranking_[i] == cut ? 1 : 0;
+    int i = 0;
+    for (; ties > 0; ++i) {
       positions_[kept] = positions_[i];
-      kept += (ranking_[i] > cut ? 1 : 0) | (tied & (ties > 0 ? 1 : 0));
-      ties -= tied;
+      kept += ranking_[i] >= cut ? 1 : 0;
+      ties -= ranking_[i] == cut ? 1 : 0;
+    }
+    for (const int k = k_; kept < k; ++i) {
+      positions_[kept] = positions_[i];
+      kept += ranking_[i] > cut ? 1 : 0;
     }
     count_ = kept;
     return score_of(cut);
@@ -159,8 +161,8 @@ class Selector {
 };
 
 template <class T>
-void select_row(const TopkParams params,
-                int row) {  // NOLINT(performance-unnecessary-value-param): stores cannot alias a copy
+void select_row(const TopkParams& shared, int row) {
+  const TopkParams params = shared;  // No store can alias a copy, so its fields stay in registers.
   const Extent extent = params.extents[row];
   const bool ranks = extent.length > params.k;
   Selector<T> selector(ranks ? params.row_scores<T>(row, extent) : nullptr, extent.length, params.k);
