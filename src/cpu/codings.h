@@ -8,7 +8,7 @@
 
 namespace csakit::inline CSAKIT_TARGET {
 
-/// Code number `index` of each word, for a format with no infinity or NaN.
+/// Code number `index` of each word, as if the format had no infinity or NaN.
 template <int ExponentBits, int MantissaBits>
 CSAKIT_INLINE Floats small_float(Bits words, int index) {
   constexpr int kMagnitudeBits = ExponentBits + MantissaBits;
@@ -28,13 +28,15 @@ CSAKIT_INLINE Bits cell_of(int part, const auto& value) {
   return (as_bits(value(2 * part)) >> 16) | as_bits(value(2 * part + 1));
 }
 
-/// The two NaN codes read as 480 and -480.
 struct E4m3Coding {
   static constexpr int kValues = 4;
 
   template <class Cells>
   [[nodiscard]] CSAKIT_INLINE Bits cell(Bits words, int part) const {
-    return cell_of<Cells>(part, [&](int index) { return small_float<4, 3>(words, index); });
+    Bits cells = cell_of<Cells>(part, [&](int index) { return small_float<4, 3>(words, index); });
+    // One NaN cell makes the whole product NaN, so the first stands in for all four codes of its word.
+    if (part == 0) where((((words & 0x7F7F7F7FU) + 0x01010101U) & 0x80808080U) != 0, cells) = 0xFFFFFFFFU;
+    return cells;
   }
 };
 
