@@ -58,9 +58,9 @@ def cpu_product() -> tuple[torch.dtype, float]:
 
 def _copy_rate(device: torch.device) -> float:
     source, target = torch.ones(2, 64 << 20, device=device)
-    return 2e6 * source.nbytes / microseconds(lambda _: target.copy_(source), 4, device)
+    return 2e6 * int(source.nbytes) / microseconds(lambda _: target.copy_(source), 4, device)
 
 
 def _product_rate(size: int, dtype: torch.dtype, device: torch.device) -> float:
     left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
-    return 2e6 * size * product.numel() / microseconds(lambda _: torch.mm(left, right.T, out=product), 2, device)
+    return 2e6 * size * size * size / microseconds(lambda _: torch.mm(left, right.T, out=product), 2, device)

@@ -7,14 +7,13 @@ from typing import Any, NoReturn
 import torch
 import typer
 
-from csakit.cli.bench import bench
-from csakit.cli.info import info
+from csakit.cli import bench, info, run
 
 # Whether this is click's class or typer's own copy depends on typer's version, and typer exports only the subclass.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(help="Kernels for compressed sparse attention.", add_completion=False, rich_markup_mode=None)
-for _command in (bench, info):
+for _command in (run.run, bench.bench, info.info):
     app.command()(_command)
 
 

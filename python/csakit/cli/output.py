@@ -30,7 +30,11 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()
     draft = target.with_name(f".csakit-{os.getpid()}.part")
     try:
+        # safetensors makes its files private, whatever the umask.
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
         yield draft
+        draft.chmod(mode)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -10,6 +10,18 @@ from csakit.ops.library import Device
 from csakit.ops.plan import Plan
 
 
+class Projection(nn.Linear):
+    """A linear map without a bias."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype, device: Device) -> None:
+        super().__init__(inputs, outputs, bias=False, dtype=dtype, device=device)
+
+    def reset_parameters(self) -> None:
+        # Random values for a tensor without storage cost a second of imports.
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
+
 class Compressor(nn.Module):
     """The weights that pool every `ratio` tokens into one entry of `width` channels, under DeepSeek's names.
 
@@ -35,8 +47,8 @@ class Compressor(nn.Module):
         self.format: Format = format
         self.page_bytes = page_bytes(width, format, page_size)
         outputs = 2 * width if ratio == 4 else width
-        self.wkv = nn.Linear(hidden_size, outputs, bias=False, dtype=torch.bfloat16, device=device)
-        self.wgate = nn.Linear(hidden_size, outputs, bias=False, dtype=torch.bfloat16, device=device)
+        self.wkv = Projection(hidden_size, outputs, torch.bfloat16, device)
+        self.wgate = Projection(hidden_size, outputs, torch.bfloat16, device)
         self.ape = nn.Parameter(torch.zeros(ratio, outputs, dtype=torch.float32, device=device))
         self.norm = nn.RMSNorm(width, eps, dtype=torch.float32, device=device)
         self.requires_grad_(False)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from csakit.ops.select import MAX_TOPK
+
+MAX_INDEX_HEADS = 64
 ENTRY_WIDTH = 512
 INDEX_WIDTH = 128
 ROTARY_WIDTH = 64
@@ -30,6 +33,14 @@ class ModelConfig:
     eps: float = 1e-6
     max_context: int = 1 << 20
     rotary: Rotary = Rotary()
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % 8:
+            raise ValueError(f"the hidden size must be a multiple of 8, but is {self.hidden_size}")
+        if not 1 <= self.index_heads <= MAX_INDEX_HEADS:
+            raise ValueError(f"index_n_heads must be between 1 and {MAX_INDEX_HEADS}, but is {self.index_heads}")
+        if not 1 <= self.k <= MAX_TOPK:
+            raise ValueError(f"index_topk must be between 1 and {MAX_TOPK}, but is {self.k}")
 
 
 MODELS = {"flash": ModelConfig(), "pro": ModelConfig(hidden_size=7168, query_rank=1536, k=1024)}

@@ -1,0 +1,172 @@
+"""Loads one ratio-4 layer from a safetensors checkpoint, and reads nothing else of it."""
+
+import re
+from os import PathLike
+from pathlib import Path
+from statistics import mode
+
+import torch
+
+from csakit.layer.codes import powers_of_two
+from csakit.layer.config import INDEX_WIDTH, MAX_INDEX_HEADS, MODELS, ModelConfig
+from csakit.layer.config_file import ConfigFile
+from csakit.layer.files import open_tensors, tensor_files
+from csakit.layer.selector import RATIO, Selector
+from csakit.ops.formats import Format
+from csakit.ops.library import Device
+
+_BLOCK = 128
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_NAME = re.compile(r"(?:model\.)*layers\.(\d+)\.(attn|self_attn)\.(.+)")
+
+_COMPRESSOR_NAMES = {
+    "wkv.weight": "kv_proj.weight",
+    "wgate.weight": "gate_proj.weight",
+    "ape": "position_bias",
+    "norm.weight": "kv_norm.weight",
+}
+# From DeepSeek's names, which `save_pretrained` writes too, to those of transformers' modules.
+_MODULE_NAMES = {
+    "wq_a.weight": "q_a_proj.weight",
+    "q_norm.weight": "q_a_norm.weight",
+    "indexer.wq_b.weight": "compressor.indexer.q_b_proj.weight",
+    "indexer.weights_proj.weight": "compressor.indexer.scorer.weights_proj.weight",
+    **{f"compressor.{ours}": f"compressor.{theirs}" for ours, theirs in _COMPRESSOR_NAMES.items()},
+    **{f"indexer.compressor.{ours}": f"compressor.indexer.{theirs}" for ours, theirs in _COMPRESSOR_NAMES.items()},
+}
+
+
+def load_selector(
+    checkpoint: str | PathLike[str],
+    layer: int,
+    *,
+    keys: Format = "fp8",
+    device: Device = "cpu",
+    defaults: ModelConfig | None = None,
+) -> Selector:
+    """Layer number `layer` of a checkpoint's folder, or of its one file.
+
+    Sizes come from config.json, or else from the tensors. What neither tells comes from `defaults`, or else from the V4
+    model of that hidden size. Whatever is wrong with the checkpoint is a `ValueError` that names the file or tensor.
+    """
+    path = Path(checkpoint)
+    config_file = ConfigFile((path if path.is_dir() else path.parent) / "config.json")
+    stored = _StoredLayer(path, layer)
+    _require_ratio(layer, config_file.ratios(), stored)
+    tensors = {name: stored.read(name) for name in _MODULE_NAMES}
+    blank = Selector.blank(config_file.model(**_sizes_of(tensors), defaults=defaults), keys, device)
+    # Only these two tensors tell the number of heads, so without a config either of them may be the wrong one.
+    head_weights = stored.full_name("indexer.weights_proj.weight")
+    notes = {"indexer.wq_b.weight": f" ({INDEX_WIDTH} rows for each row of {head_weights})"}
+    weights = {}
+    for name, wanted in blank.state_dict().items():
+        _require_shape(stored.full_name(name), tensors[name], list(wanted.shape), notes.get(name, ""))
+        weights[name] = stored.dequantised(name, tensors[name]).to(wanted.dtype, copy=True)
+        if not weights[name].isfinite().all():
+            raise ValueError(f"tensor {stored.full_name(name)} has values that are not finite")
+    return blank.filled(weights, device)
+
+
+class _StoredLayer:
+    """The attention tensors of one layer, by their names within it."""
+
+    def __init__(self, checkpoint: Path, layer: int) -> None:
+        self._checkpoint = checkpoint
+        self._found: dict[str, list[tuple[str, Path]]] = {}
+        self._prefix, self._module_names = f"layers.{layer}.attn.", False
+        for full_name, file in tensor_files(checkpoint):
+            if (match := _NAME.fullmatch(full_name)) and int(match[1]) == layer:
+                self._found.setdefault(match[3], []).append((full_name, file))
+                self._prefix, self._module_names = full_name[: match.start(3)], match[2] == "self_attn"
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def has_part(self, part: str) -> bool:
+        return any(part in name.split(".") for name in self._found)
+
+    def full_name(self, name: str) -> str:
+        return self._prefix + self._stored_name(name)
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._read(self._stored_name(name))
+
+    def dequantised(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` itself, or its product with its block scales if it is FP8."""
+        if tensor.dtype in _FLOATS:
+            return tensor
+        if tensor.dtype != torch.float8_e4m3fn or tensor.dim() != 2:
+            raise ValueError(f"tensor {self.full_name(name)} must hold floating-point values, but is {tensor.dtype}")
+        stem = self._stored_name(name).removesuffix(".weight")
+        choices = [f"{stem}.scale", f"{stem}.weight_scale_inv"]
+        scale_name = next((each for each in choices if each in self._found), choices[self._module_names])
+        scales = self._read(scale_name)
+        _require_shape(self._prefix + scale_name, scales, [-(-size // _BLOCK) for size in tensor.shape])
+        if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+            scales = powers_of_two(scales)
+        elif scales.dtype not in _FLOATS:
+            raise ValueError(f"tensor {self._prefix}{scale_name} must hold UE8M0 or floats, but is {scales.dtype}")
+        if not scales.isfinite().all():
+            raise ValueError(f"tensor {self._prefix}{scale_name} has values that are not finite")
+        rows, columns = tensor.shape
+        return tensor.float() * scales.repeat_interleave(_BLOCK, 0)[:rows].repeat_interleave(_BLOCK, 1)[:, :columns]
+
+    def _stored_name(self, name: str) -> str:
+        """The name that the checkpoint has for a tensor, or would have."""
+        choices = name, _MODULE_NAMES[name]
+        return next((each for each in choices if each in self._found), choices[self._module_names])
+
+    def _read(self, stored_name: str) -> torch.Tensor:
+        if stored_name not in self._found:
+            raise ValueError(f"tensor {self._prefix}{stored_name} is missing from {self._checkpoint}")
+        (full_name, path), *others = self._found[stored_name]
+        if others:
+            raise ValueError(f"tensor {full_name} is stored twice, in {path} and in {others[0][1]}")
+        try:
+            with open_tensors(path) as file:
+                tensor: torch.Tensor = file.get_tensor(full_name)
+        except ValueError as error:
+            raise ValueError(f"tensor {full_name}: {error}") from error
+        return tensor
+
+
+def _require_ratio(layer: int, ratios: list[int] | None, stored: _StoredLayer) -> None:
+    hint = ""
+    if ratios is not None:
+        fitting = ", ".join(str(number) for number, ratio in enumerate(ratios) if ratio == RATIO)
+        hint = f"; the ratio-4 layers are {fitting}" if fitting else "; the model has no ratio-4 layer"
+        if not 0 <= layer < len(ratios):
+            raise ValueError(f"the checkpoint has no layer {layer}{hint}")
+        ratio = ratios[layer]
+    elif not stored:
+        raise ValueError(f"the checkpoint has no layer {layer}: no tensor is named layers.{layer}.attn.*")
+    elif stored.has_part("indexer"):
+        ratio = RATIO
+    else:
+        ratio = stored.read("compressor.ape").shape[:1].numel() if stored.has_part("compressor") else 0
+    if ratio != RATIO:
+        kind = f"has ratio {ratio}" if ratio else "has only a window"
+        raise ValueError(f"layer {layer} {kind}, but only layers of ratio 4 choose entries{hint}")
+
+
+def _require_shape(full_name: str, tensor: torch.Tensor, shape: list[int], note: str = "") -> None:
+    if list(tensor.shape) != shape:
+        raise ValueError(f"tensor {full_name} must have the shape {shape}{note}, but has {list(tensor.shape)}")
+
+
+def _sizes_of(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    """Each size is the one that most tensors agree on, so that an error blames the odd one."""
+
+    def sizes(axis: int, *names: str) -> list[int]:
+        matrices = (tensors[f"{name}.weight"] for name in names)
+        return [matrix.shape[axis] for matrix in matrices if matrix.dim() == 2 and matrix.numel()]
+
+    flash = MODELS["flash"]
+    hidden_sizes = sizes(1, "wq_a", "compressor.wkv", "compressor.wgate")
+    ranks = [*sizes(0, "wq_a"), *sizes(1, "indexer.wq_b"), tensors["q_norm.weight"].numel()]
+    heads = [*sizes(0, "indexer.weights_proj"), *(rows // INDEX_WIDTH for rows in sizes(0, "indexer.wq_b"))]
+    return {
+        "hidden_size": mode([*hidden_sizes, flash.hidden_size]),
+        "query_rank": mode([*filter(None, ranks), flash.query_rank]),
+        "index_heads": mode([*(count for count in heads if 1 <= count <= MAX_INDEX_HEADS), flash.index_heads]),
+    }

@@ -1,0 +1,194 @@
+import json
+import re
+
+import pytest
+import torch
+
+from csakit.layer.checkpoint import load_selector
+from csakit.layer.config import MODELS, Rotary
+from tests.layer.checkpoints import CONFIG, HEADS, HIDDEN, LAYER, NAMES, RANK, K, named, random_weights, write
+
+PREFIX = f"layers.{LAYER}.attn."
+PREFIXES = [PREFIX, f"model.{PREFIX}", f"layers.{LAYER}.self_attn.", f"model.layers.{LAYER}.self_attn."]
+
+
+def assert_loads(path, weights=None):
+    loaded = load_selector(path, LAYER).state_dict()
+    torch.testing.assert_close(dict(loaded), weights or random_weights(), rtol=0, atol=0, check_dtype=False)
+
+
+def refusal(path, *words, layer=LAYER):
+    with pytest.raises(ValueError, match=".*".join(re.escape(str(word)) for word in words)):
+        load_selector(path, layer)
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_names_and_dtypes(tmp_path, prefix, dtype):
+    assert_loads(write(tmp_path, named({name: value.to(dtype) for name, value in random_weights().items()}, prefix)))
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_shards(tmp_path, index):
+    assert_loads(write(tmp_path, shards=3, index=index))
+
+
+def test_one_file_in_place_of_a_folder(tmp_path):
+    assert load_selector(str(write(tmp_path) / "model.safetensors"), LAYER).config.k == K
+
+
+def test_symbolic_links(tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for number, file in enumerate(list(write(tmp_path / "blobs", shards=2).iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(file.with_name(str(number))))
+    assert_loads(snapshot)
+    (snapshot / "config.json").resolve().unlink()
+    refusal(snapshot, "config.json", "no such file")
+
+
+def test_other_tensors_and_shards_are_not_read(tmp_path):
+    others = [f"layers.{LAYER}0.attn.wq_a.weight", f"mtp.0.{PREFIX}wq_a.weight", f"{PREFIX}norm.weight", "head.weight"]
+    write(tmp_path, named(random_weights()) | {name: torch.tensor(torch.nan) for name in others}, shards=2)
+    index = tmp_path / "model.safetensors.index.json"
+    weight_map = json.loads(index.read_text())["weight_map"] | {"layers.3.attn.wq_a.weight": "absent.safetensors"}
+    index.write_text(json.dumps({"weight_map": weight_map}))
+    assert_loads(tmp_path)
+
+
+def with_fp8(prefix, suffix, dtype):
+    """Tensors with two FP8 matrices, whose last blocks are ragged, and the weights that they stand for."""
+    weights, generator = random_weights(), torch.Generator().manual_seed(2)
+    tensors = named(weights, prefix)
+    for name in ("wq_a.weight", "indexer.wq_b.weight"):
+        codes = (weights[name] * 512).to(torch.float8_e4m3fn)
+        exponents = torch.randint(115, 122, [-(-size // 128) for size in codes.shape], generator=generator)
+        scales = 2.0 ** (exponents - 127.0)
+        (stored,) = named({name: None}, prefix)
+        tensors[stored] = codes
+        tensors[stored.removesuffix("weight") + suffix] = (scales if dtype.is_floating_point else exponents).to(dtype)
+        weights[name] = codes.float() * torch.kron(scales, torch.ones(128, 128))[: len(codes), : codes.shape[1]]
+    return tensors, weights
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("suffix", ["scale", "weight_scale_inv"])
+@pytest.mark.parametrize("prefix", [PREFIXES[0], PREFIXES[3]])
+def test_fp8_block_scales(tmp_path, prefix, suffix, dtype):
+    tensors, weights = with_fp8(prefix, suffix, dtype)
+    assert_loads(write(tmp_path, tensors, shards=3), weights)
+
+
+@pytest.mark.parametrize(
+    ("scale", "complaint"),
+    [
+        (None, "missing"),
+        (torch.ones(1, 2), "[2, 2]"),
+        (torch.ones(2, 2, dtype=torch.int32), "int32"),
+        (torch.full((2, 2), 255, dtype=torch.uint8), "not finite"),
+    ],
+)
+def test_bad_scale_is_named(tmp_path, scale, complaint):
+    tensors = with_fp8(PREFIX, "scale", torch.uint8)[0] | {f"{PREFIX}wq_a.scale": scale}
+    write(tmp_path, {name: value for name, value in tensors.items() if value is not None})
+    refusal(tmp_path, f"{PREFIX}wq_a.scale", complaint)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("prefix", [PREFIXES[0], PREFIXES[3]])
+def test_missing_tensor_is_named_as_the_checkpoint_would(tmp_path, prefix, name):
+    weights = random_weights()
+    (full_name,) = named({name: weights.pop(name)}, prefix)
+    refusal(write(tmp_path, named(weights, prefix)), full_name, "missing")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("config", [CONFIG, None], ids=["config", "inferred"])
+def test_misshapen_tensor_is_named(tmp_path, config, name):
+    weights = random_weights()
+    for wrong in (weights[name][..., :-8], weights[name][None], weights[name].sum()):
+        write(tmp_path, named(weights | {name: wrong.contiguous()}), config)
+        refusal(tmp_path, PREFIX + name, "shape", list(weights[name].shape))
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"), [(torch.full((RANK,), torch.inf), "not finite"), (torch.ones(RANK).int(), "int32")]
+)
+def test_bad_values_are_named(tmp_path, value, complaint):
+    refusal(write(tmp_path, named(random_weights() | {"q_norm.weight": value})), f"{PREFIX}q_norm.weight", complaint)
+
+
+@pytest.mark.parametrize("file", ["model-2-of-2.safetensors", "model.safetensors.index.json", "config.json"])
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_truncated_file_is_named(tmp_path, file, kept):
+    path = write(tmp_path, shards=2) / file
+    path.write_bytes(path.read_bytes()[:kept])
+    refusal(tmp_path, path)
+
+
+def test_missing_files_are_named(tmp_path):
+    refusal(tmp_path / "absent", "absent", "no such file")
+    refusal(tmp_path, "no .safetensors file")
+    (write(tmp_path, shards=2) / "model-2-of-2.safetensors").unlink()
+    refusal(tmp_path, PREFIX, "model-2-of-2.safetensors", "no such file")
+
+
+def test_tensor_in_two_files_is_refused(tmp_path):
+    shard = write(tmp_path, shards=2, index=False) / "model-1-of-2.safetensors"
+    (tmp_path / "copy.safetensors").write_bytes(shard.read_bytes())
+    refusal(tmp_path, "twice", "copy.safetensors")
+
+
+@pytest.mark.parametrize(("layer", "complaint"), [(0, "only a window"), (3, "ratio 128"), (4, "no layer 4")])
+@pytest.mark.parametrize("config", [CONFIG, None], ids=["config", "inferred"])
+def test_other_layers_are_refused(tmp_path, config, layer, complaint):
+    others = {"layers.0.attn.wq_a.weight": torch.ones(1), "layers.3.attn.compressor.ape": torch.ones(128, 512)}
+    refusal(write(tmp_path, named(random_weights()) | others, config), complaint, layer=layer)
+
+
+def test_without_a_config_tensors_give_sizes_and_v4_the_rest(tmp_path):
+    config = load_selector(write(tmp_path, config=None), LAYER).config
+    assert (config.hidden_size, config.query_rank, config.index_heads) == (HIDDEN, RANK, HEADS)
+    assert (config.k, config.eps, config.rotary) == (512, 1e-6, Rotary())
+    assert load_selector(tmp_path, LAYER, defaults=MODELS["pro"]).config.k == 1024
+
+
+YARN = {"factor": 8, "original_max_position_embeddings": 512, "beta_fast": 16, "beta_slow": 2}
+SCALED, UNSCALED = Rotary(5e4, 8, 512, 16, 2), Rotary(5e4, factor=1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "rotary"),
+    [
+        ({"rope_theta": 1e4, "rope_scaling": {"type": "yarn", **YARN}}, SCALED),
+        ({"rope_parameters": {"main": {}, "compress": {"rope_type": "yarn", "rope_theta": 5e4, **YARN}}}, SCALED),
+        ({"rope_parameters": {"main": {}, "compress": {"rope_type": "default", "rope_theta": 5e4}}}, UNSCALED),
+        ({"model_type": "deepseek_v4"}, UNSCALED),
+        ({"rope_scaling": None}, UNSCALED),
+        ({"dim": HIDDEN, "rope_factor": 8, "original_seq_len": 512, "beta_fast": 16, "beta_slow": 2}, SCALED),
+        ({"dim": HIDDEN, "rope_factor": 8, "original_seq_len": 0}, UNSCALED),
+        ({}, Rotary(5e4)),
+    ],
+)
+def test_rotary_keys(tmp_path, keys, rotary):
+    assert load_selector(write(tmp_path, config={"compress_rope_theta": 5e4, **keys}), LAYER).config.rotary == rotary
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "complaint"),
+    [
+        ("head_dim", 256, "head_dim"),
+        ("index_head_dim", 64, "index_head_dim"),
+        ("qk_rope_head_dim", 32, "qk_rope_head_dim"),
+        ("index_topk", 0, "index_topk"),
+        ("index_topk", 5000, "index_topk"),
+        ("index_topk", "many", "index_topk"),
+        ("index_n_heads", 1.5, "index_n_heads"),
+        ("compress_ratios", 4, "compress_ratios"),
+        ("layer_types", ["full_attention"], "layer_types"),
+        ("rope_scaling", {"type": "llama3"}, "rope_type"),
+        ("rope_scaling", {"type": "yarn", "attention_factor": 1.3}, "attention_factor"),
+        ("hidden_size", 1 << 30, "wq_a.weight"),
+    ],
+)
+def test_bad_config_is_named(tmp_path, key, value, complaint):
+    refusal(write(tmp_path, config=CONFIG | {key: value}), complaint)
