@@ -1,7 +1,7 @@
 """Plans a step of the compressor. `include/csakit/compress.h` has the full contract."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
@@ -29,8 +29,8 @@ class Plan:
 
     def to(self, device: Device) -> Self:
         """The same plan on another device."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{n: v.to(device) if isinstance(v, torch.Tensor) else v for n, v in values.items()})
+        moved: dict[str, Any] = {n: v.to(device) for n, v in vars(self).items() if isinstance(v, torch.Tensor)}
+        return replace(self, **moved)
 
 
 def plan_decode(
