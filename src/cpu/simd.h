@@ -55,16 +55,20 @@ CSAKIT_INLINE void store(T* address, Vector<T> vector) {
   vector.copy_to(address, stdx::element_aligned);
 }
 
+/// Ragged ends are rare, so their code stays out of the loops.
+[[gnu::noinline]] inline RawBits load_ragged(const void* address, int bytes) {
+  RawBits bits = {};
+  if (bytes > 0) memcpy(&bits, address, lesser(bytes, kVectorBytes));
+  return bits;
+}
+
 /// A vector's worth of memory of any type, or the first `bytes` of it and then zeros.
 CSAKIT_INLINE Bits load_bits(const void* address, int bytes = kVectorBytes) {
-  RawBits bits;
-  if (bytes >= kVectorBytes) [[likely]] {
-    memcpy(&bits, address, kVectorBytes);
-  } else {
-    uint8_t padded[kVectorBytes] = {};
-    if (bytes > 0) memcpy(padded, address, bytes);
-    memcpy(&bits, padded, kVectorBytes);
+  if (bytes < kVectorBytes) [[unlikely]] {
+    return Bits(load_ragged(address, bytes));
   }
+  RawBits bits;
+  memcpy(&bits, address, kVectorBytes);
   return Bits(bits);
 }
 
