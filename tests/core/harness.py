@@ -38,6 +38,11 @@ def spaced(tensor, device, before=0, after=0):
     return whole.to(device)[..., before : before + width]
 
 
+def past_4_gib(device):
+    """Untouched bytes, of which a CPU commits only what a test writes. One size lets a GPU reuse the block."""
+    return torch.empty((1 << 32) + (16 << 20), dtype=torch.uint8, device=device)
+
+
 class Guarded:
     """An output, `tensor`, with a spare row before and after it and `gap` elements after each of its rows."""
 

@@ -123,6 +123,11 @@ def test_more_than_65535_rows(device):
     expect_same(csakit.index_topk(**case.arguments(device), k=3), wanted[source], "indices [row, column]")
 
 
+def test_8192_queries_of_a_table_for_a_million_tokens_fit_a_bounded_workspace(device):
+    case = Scoring("fp8", torch.arange(8192) // 64, 8192, heads=8, capacity=262144)
+    check(device, case, 16, workspace_rows=[50])
+
+
 def test_a_workspace_below_one_row_is_refused(device):
     arguments = Scoring("fp8", [3000]).arguments(device)
     with pytest.raises(ValueError, match="workspace needs at least"):

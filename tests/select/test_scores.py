@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import csakit
-from tests.core.harness import JUNK, WILD, captured, filled, ints, sanitized
+from tests.core.harness import JUNK, WILD, captured, filled, ints, past_4_gib, sanitized
 from tests.reference.compare import expect_same
 from tests.select.cases import CODE_DTYPES, Scoring, every_format
 
@@ -94,6 +94,18 @@ def test_more_than_65535_rows(device):
     case.lengths, case.requests = case.lengths[source], source
     got = csakit.index_scores(**case.arguments(device), out=torch.zeros(70000, 16, device=device))
     expect_same(got, wanted[source], "scores [row, key]")
+
+
+@every_format
+def test_pages_past_4_gib(device, format):
+    case = Scoring(format, [300, 70], exact=True)
+    arguments, size = case.arguments(device), case.layout.page_bytes
+    first, pages = (1 << 32) // size, arguments["keys"]
+    cache = past_4_gib(device)[: (first + len(pages)) * size].view(-1, size)
+    cache[first:] = pages
+    arguments.update(keys=cache, page_table=(case.table + first).to(device))
+    out = filled((2, 300), torch.float32, JUNK).to(device)
+    case.expect_scores(csakit.index_scores(**arguments, out=out), device)
 
 
 @pytest.mark.parametrize("format", ["fp8", "bf16"])

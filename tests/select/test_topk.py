@@ -6,7 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import csakit
-from tests.core.harness import COUNTER_BYTES, WILD, Guarded, Workspace, captured, ints, moved, sanitized, spaced
+from tests.core.harness import (
+    COUNTER_BYTES,
+    WILD,
+    Guarded,
+    Workspace,
+    captured,
+    ints,
+    moved,
+    past_4_gib,
+    sanitized,
+    spaced,
+)
 from tests.reference import indexer
 from tests.reference.compare import expect_same
 from tests.select.distributions import DISTRIBUTIONS
@@ -137,7 +148,7 @@ def test_starts_shift_the_window_but_not_the_positions(device, width, dtype):
 
 def test_a_window_past_2_gib(device):
     start, scores = (1 << 30) - 20001, torch.randn(1, 20000)
-    wide = torch.empty(1, 1 << 30, device=device)
+    wide = past_4_gib(device).view(torch.float32)[None, : 1 << 30]
     wide[:, start : start + 20000] = scores.to(device)
     got = csakit.topk(wide, 512, ints([20000]).to(device), starts=ints([start]).to(device))
     expect_same(got, indexer.topk(scores, 512), "picks [row, column]")

@@ -1,0 +1,122 @@
+"""A sound call of each native operator and variant, recorded from the public functions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+import csakit
+from tests.compress.layer import Layer
+from tests.core.harness import Workspace, ints, moved
+from tests.reference.compare import expect_same
+from tests.reference.rows import random_freqs
+from tests.select.cases import Scoring
+from tests.step.cases import SelectingLayer
+
+
+@dataclass
+class Call:
+    operator: torch._ops.OpOverload
+    arguments: dict[str, object]
+
+    @property
+    def tensors(self):
+        return {name: value for name, value in self.arguments.items() if torch.is_tensor(value)}
+
+    @property
+    def written(self):
+        """The names of the outputs that the schema declares. What is left in a workspace is no output."""
+        declared = [argument.name for argument in self.operator._schema.arguments if argument.is_write]
+        return [name for name in declared if name in self.tensors and name != "workspace"]
+
+    def copy(self, **changes):
+        return Call(self.operator, self.arguments | {n: t.clone() for n, t in self.tensors.items()} | changes)
+
+    def run(self):
+        self.operator(**self.arguments)
+        return self
+
+    def expect_same_as(self, other, what):
+        """Inputs too, which must not change."""
+        __tracebackhide__ = True
+        for name, wanted in other.tensors.items():
+            if name != "workspace":
+                expect_same(self.arguments[name], wanted, f"{name}, {what}")
+
+
+class _Recorder(TorchFunctionMode):
+    """Keeps the last csakit call, with its arguments as they were before it."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "namespace", None) == "csakit":
+            names = [argument.name for argument in func._schema.arguments]
+            self.last = Call(func, dict(zip(names, args, strict=False)) | (kwargs or {})).copy()
+        return func(*args, **kwargs or {})
+
+
+def _plan(device, new_lens):
+    layer = Layer(device, [3, 30, 7], 9, main=None, window_page_size=16)
+    step = layer.begin(new_lens, rows=new_lens and 16)
+    return lambda: layer.plan(step)
+
+
+def _compress(device, new_lens, **options):
+    layer = Layer(device, [127, 126, 255], 300, pooled_dtype=torch.float32, **options)
+    arguments = layer.arguments(layer.begin(new_lens))
+    return lambda: csakit.compress(**arguments)
+
+
+def _prepare(device, format):
+    inputs = torch.randn(5, 16, 128).bfloat16(), torch.randn(5, 16), ints([3, 1, 4, 1, 5]), random_freqs(6)
+    return lambda: csakit.prepare_queries(*(tensor.to(device) for tensor in inputs), format=format)
+
+
+def _scores(device, format, page_size):
+    arguments = Scoring(format, [300, 299, 70], [1, 1, 0], heads=16, page_size=page_size).arguments(device)
+    return lambda: csakit.index_scores(**arguments)
+
+
+def _topk(device, width):
+    table = torch.randint(1000, (2, width // 16), dtype=torch.int32)
+    options = {"lengths": ints([width - 9, 50, 900]), "starts": ints([1, 2, 3]), "requests": ints([1, 0, 1])}
+    options.update(page_table=table, seq_lens=ints([1, 2, 3]), positions_out=torch.zeros(3, 129, dtype=torch.int32))
+    return lambda: csakit.topk(torch.randn(3, width).to(device), 64, pool=2, **moved(options, device))
+
+
+def _index_topk(device, keys):
+    arguments = Scoring("fp4", [keys, keys - 1, 70], [1, 1, 0], heads=16).arguments(device)
+    return lambda: csakit.index_topk(**arguments, k=64)
+
+
+def _step(device, new_lens, keys):
+    layer = SelectingLayer(device, [4 * keys - 1, 403, 2], 9, k=64, heads=16, main=None)
+    step = layer.begin(new_lens)
+    return lambda: layer.decode_step(step, layer.outputs(step), Workspace(4 << 20, device))
+
+
+_MAKERS = {
+    "plan-decode": lambda device: _plan(device, None),
+    "plan-prefill": lambda device: _plan(device, [9, 2, 4]),
+    "compress-rows-decode": lambda device: _compress(device, None),
+    "compress-rows-prefill": lambda device: _compress(device, [130, 2, 5], ratio=128, main=None),
+    "compress-hidden-decode": lambda device: _compress(device, None, hidden=72, ratio=128, online=True),
+    "compress-hidden-prefill": lambda device: _compress(device, [290, 2, 5], hidden=72),
+    "prepare_queries": lambda device: _prepare(device, "fp4"),
+    "index_scores-paged": lambda device: _scores(device, "bf16", 16),
+    "index_scores-contiguous": lambda device: _scores(device, "fp8", None),
+    "topk-short": lambda device: _topk(device, 1024),
+    "topk-long": lambda device: _topk(device, 70000),
+    "index_topk-short": lambda device: _index_topk(device, 300),
+    "index_topk-long": lambda device: _index_topk(device, 9000),
+    "decode_step-short": lambda device: _step(device, None, 300),
+    "decode_step-long": lambda device: _step(device, None, 9000),
+    "decode_step-prefill": lambda device: _step(device, [5, 2, 3], 300),
+}
+CALLS = list(_MAKERS)
+
+
+def record(name, device):
+    call = _MAKERS[name](device)
+    with _Recorder() as recorder:
+        call()
+    return recorder.last
