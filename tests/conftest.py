@@ -2,6 +2,9 @@
 
 import os
 
+# The references make many short torch calls. Threads that spin between them slow a busy machine several times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,8 +23,7 @@ settings.load_profile("suite")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: small cases that together reach every kernel, for compute-sanitizer")
-    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else min(torch.get_num_threads(), 4))
 
 
 def _take_path(path, monkeypatch):
