@@ -118,12 +118,13 @@ struct Branch {
 /// Projects, pools, normalises, rotates, transforms, quantises and stores, for one or both compressors of a layer.
 ///
 /// Every read sees the state from before the call. The entry closed by input row i goes to `locations[i]`; a location
-/// outside the cache stores nothing, and 0 is a real one. Records that point outside the input or the state are
-/// skipped. `freqs` must reach every position: beyond its end, its last row is used.
+/// outside the cache stores nothing, and 0 is a real one. A record that points outside the input is skipped,
+/// and rows on a page outside the state count as absent. `freqs` must reach every position: beyond its end, its last
+/// row is used.
 struct Compress {
   static constexpr const char* kName = "compress";
 
-  In hidden;          ///< The layer's input. Its width is a multiple of 8.
+  In hidden;          ///< The layer's input: at most 2^22 rows, whose width is a multiple of 8.
   In events, writes;  ///< From `Plan`. Without `writes` the step is a decode.
   In locations;
   In freqs;  ///< Per position, the cosine and sine of each of the 32 rotary pairs.

@@ -7,6 +7,8 @@
 namespace csakit {
 namespace {
 
+constexpr int64_t kMaxHiddenStates = int64_t{1} << 22;
+constexpr int64_t kMaxRowStride = int64_t{1} << 23;
 constexpr int64_t kMaxHiddenSize = int64_t{1} << 20;
 
 /// The state's shape gives the entry's width.
@@ -42,8 +44,8 @@ void resolve_ape(const Checker& check, const Tensor& ape, const char* name, int 
   check.require(by_window || by_position, name, "_ape must have the shape [", ratio, ", ", params.columns() / 2,
                 "] or, in window order, [", window, ", ", params.width, "], but is ", ape);
   params.ape = static_cast<const float*>(ape.data);
-  params.ape_row_stride = ape.strides[0];
-  params.ape_half_stride = by_window ? ratio * ape.strides[0] : params.width;
+  params.ape_row_stride = static_cast<int>(ape.strides[0]);
+  params.ape_half_stride = by_window ? ratio * params.ape_row_stride : params.width;
 }
 
 BranchParams resolve_branch(const Checker& check, const Compress& op, const Branch& branch, const char* name) {
@@ -62,6 +64,10 @@ BranchParams resolve_branch(const Checker& check, const Compress& op, const Bran
       .stores = static_cast<bool>(branch.cache),
       .hadamard = branch.hadamard,
   };
+  for (const int64_t stride : {branch.rows.strides[0], branch.state.strides[1], branch.ape.strides[0]}) {
+    check.require(within(stride, kMaxRowStride), "the rows of ", name, "_rows, _state and _ape must be less than ",
+                  kMaxRowStride, " elements apart, but a stride is ", stride);
+  }
   check_input(check, op, branch, name, params.columns());
   resolve_ape(check, branch.ape, name, static_cast<int>(op.ratio), params);
   check.require(!branch.pooled || branch.pooled.shape[1] == params.width, name, "_pooled must have ", params.width,
@@ -106,6 +112,8 @@ CompressParams resolve(const Checker& check, const Compress& op, const Context& 
   CompressParams params;
   if (op.main) params.branches[params.branch_count++] = resolve_branch(check, op, op.main, "main");
   if (op.index) params.branches[params.branch_count++] = resolve_branch(check, op, op.index, "index");
+  check.require<TypeError>(!op.main.rows || !op.index.rows || op.main.rows.dtype == op.index.rows.dtype,
+                           "index_rows must be ", op.main.rows.dtype, " like main_rows");
   params.plan = resolve_plan(check, op);
   params.hidden = Rows::of(op.hidden);
   params.locations = Ints::of(op.locations);
@@ -117,8 +125,8 @@ CompressParams resolve(const Checker& check, const Compress& op, const Context& 
     const int64_t size = op.hidden.shape[1];
     check.require_range("the hidden size", size, 8, kMaxHiddenSize);
     check.require(size % 8 == 0, "the hidden size must be a multiple of 8, but is ", size);
+    check.require_range("the number of hidden states", params.plan.tokens, 0, kMaxHiddenStates);
     params.hidden_size = static_cast<int>(size);
-    params.counters = arena.counters();
     dispatch(context, [&]<Backend B>() { reserve_scratch<B>(params, context, arena); });
   }
   return params;

@@ -7,8 +7,8 @@
 
 namespace csakit {
 
-/// Finishes one event. The constructor loads all that does not depend on the pooled row, so a GPU can call it early.
-/// Every lane of the row calls; lanes past the row's last repeat its work and store nothing.
+/// Finishes one event. The constructor asks for all that does not depend on the pooled row.
+/// Every lane of the row calls. Lanes past the row's last repeat the work of earlier ones and store nothing.
 template <int Width, int N>
 class EntryWriter {
  public:
@@ -17,9 +17,9 @@ class EntryWriter {
   CSAKIT_HD EntryWriter(const CompressParams& params, const BranchParams& branch, const Window& window, int lane = 0)
       : params_(params), branch_(branch), lane_(lane) {
     if (!branch.stores) return;
-    location_ = params.locations[window.last_row];
-    weight_ = Entry::load(branch.norm_weight, branch.norm_dtype, lane);
+    weight_ = PackedFloats<N>::load(branch.norm_weight, branch.norm_dtype, lane % Entry::kLanes * N);
     angles_ = Entry::load_angles(params.rope.at(window.seq_len - params.plan.ratio), lane);
+    location_ = params.locations[window.last_row];
   }
 
   CSAKIT_HD void write(int event, Entry entry) const {
@@ -27,8 +27,10 @@ class EntryWriter {
     if (branch_.pooled && owner) store_floats<N>(branch_.pooled.row(event), branch_.pooled.dtype, entry.first, entry.v);
     if (!branch_.stores) return;
     const DType between = params_.rounding == Rounding::kReference ? DType::kBf16 : DType::kF32;
+    Entry weight;
+    weight_.unpack(weight.v);
     entry.round_to(between);
-    entry.normalize(weight_, params_.eps);
+    entry.normalize(weight, params_.eps);
     entry.round_to(between);
     entry.rotate(angles_);
     entry.round_to(Width == kEntryWidth ? DType::kBf16 : between);
@@ -44,7 +46,7 @@ class EntryWriter {
   const BranchParams& branch_;
   int lane_;
   int64_t location_ = -1;
-  Entry weight_;
+  PackedFloats<N> weight_;
   typename Entry::Angles angles_;
 };
 

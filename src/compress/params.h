@@ -58,6 +58,15 @@ struct PlanView {
     return online ? online_write(*writes.row<EventRecord>(i)) : ring_write(*writes.row<WriteRecord>(i));
   }
 
+  /// In a prefill, the last input row that record i claims, counting the events and then the writes. Not checked.
+  CSAKIT_HD int last_row(int i) const {
+    const uint8_t* record = i < event_count ? events.row(i) : writes.row(i - event_count);
+    const bool ring_write = i >= event_count && !online;
+    const uint32_t word =
+        *reinterpret_cast<const uint32_t*>(record + (ring_write ? 0 : offsetof(EventRecord, row_low)));
+    return static_cast<int>(ring_write ? word : (word & 0xFFFFU) | word >> 24 << 16);
+  }
+
  private:
   CSAKIT_HD EventRecord as_event(const DecodeRecord& record, int row) const {
     if (online) return EventRecord::of(record.seq_len, row, 1, record.write_slot, record.pages[0]);
@@ -93,9 +102,11 @@ struct BranchParams {
   Rows rows;  ///< The projected rows: the caller's, or scratch that the back end has set aside.
   Rows wkv, wgate, state, pooled;
   float* pooled_scratch = nullptr;  ///< `[events, width]`, if the back end has set it aside.
+  uint32_t* counters = nullptr;     ///< Likewise. Zero before and after the call.
   const float* ape = nullptr;
   const void* norm_weight = nullptr;
-  int64_t ape_row_stride = 0, ape_half_stride = 0, state_pages = 0;
+  int64_t state_pages = 0;
+  int ape_row_stride = 0, ape_half_stride = 0;
   Cache cache;
   int width = 0;
   int halves = 0;  ///< 2 where windows overlap, else 1. A row is this many kv fields, then as many score fields.
@@ -127,20 +138,28 @@ struct BranchParams {
   }
 };
 
+inline constexpr int kMostStreamedTokens = 16;
+
+/// A GPU can stream a decode's weights in two launches. The first finishes the last compressor's entries.
+enum class Share : uint8_t { kAll, kFirst, kRest };
+
 struct CompressParams {
   PlanView plan;
   Rows hidden;
   Ints locations;
   RopeTable rope;
   BranchParams branches[2];
-  uint8_t* scratch = nullptr;    ///< The back end's own.
-  uint32_t* counters = nullptr;  ///< Zero before and after the call.
+  uint8_t* scratch = nullptr;  ///< The back end's own.
   int branch_count = 0;
   int hidden_size = 0;  ///< Zero when the rows come projected.
   float eps = 0;
   Rounding rounding = Rounding::kServing;
   Order order = Order::kAfter;
+  Share share = Share::kAll;
   bool batch_invariant = false;
+
+  /// Whether a GPU streams the weights past the tokens, rather than multiplying tiles.
+  [[nodiscard]] bool streams() const { return plan.tokens <= kMostStreamedTokens && !batch_invariant; }
 };
 
 /// Checks the call and sets its scratch aside.

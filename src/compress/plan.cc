@@ -82,7 +82,7 @@ void check_lengths(const Checker& check, const Planner& planner) {
                   planner.drafts);
     check.require(total.rows + added <= planner.tokens, "new_lens adds up to more than tokens = ", planner.tokens);
     const NewTokens request = planner.request(b, total.rows);
-    const int64_t covered = planner.page_table.width << planner.page_table.shift;
+    const int64_t covered = int64_t{planner.page_table.width} << planner.page_table.shift;
     check.require(!planner.page_table || request.end / planner.ratio <= covered, "request ", b, " has ",
                   request.end / planner.ratio, " entries, but page_table covers ", covered);
     total = total + planner.records_before(request, request.end);

@@ -74,7 +74,7 @@ struct Planner {
     if (j >= request.end - request.begin) return plan_unowned_row(row);
     const int t = request.begin + j;
     const bool closes = (t + 1) % ratio == 0;
-    describe_row(row, t, (t + 1) / ratio, request.index, closes ? page_table.location(request.index, t / ratio) : -1);
+    describe_row(row, t, (t + 1) / ratio, request.index, closes ? page_table[request.index].location(t / ratio) : -1);
     if (decode) {
       *events.row<DecodeRecord>(row) = decode_record(request, t);
       return;
@@ -133,7 +133,7 @@ struct Planner {
 
   CSAKIT_HD int32_t ring_slot(const NewTokens& request, int t) const {
     if (!req_to_token) return narrowed(request.slot * ring_size + t % ring_size);
-    const int32_t token = req_to_token.page(request.slot, t);
+    const int32_t token = req_to_token[request.slot].page(t);
     const int32_t place = within(token, state_tokens) ? narrowed(full_to_state[token]) : -1;
     return place < 0 ? -1 : narrowed(int64_t{place / window_page_size} * ring_size + place % ring_size);
   }

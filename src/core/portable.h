@@ -50,8 +50,9 @@ CSAKIT_HD constexpr bool within(int64_t index, int64_t count) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(count);
 }
 
+/// Takes a value, because a GPU would copy from a reference into its memory byte by byte.
 template <class To, class From>
-CSAKIT_HD To bits_as(const From& from) {
+CSAKIT_HD To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(to));

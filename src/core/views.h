@@ -50,35 +50,42 @@ struct Rows {
   }
 };
 
-/// Maps a request's positions to cache locations.
+/// Maps one request's positions, which are not negative, to cache locations.
+struct PageList {
+  const int32_t* pages = nullptr;
+  int count = 0;
+  int shift = 0;  ///< log2 of the page size.
+
+  /// The page of a position, or -1 past the list.
+  CSAKIT_HD int32_t page(int position) const { return position >> shift < count ? pages[position >> shift] : -1; }
+  /// The location of a position, or -1 if it has none that fits an int32.
+  CSAKIT_HD int32_t location(int position) const {
+    const auto number = static_cast<uint32_t>(page(position));
+    const uint32_t entry = position & ((1U << shift) - 1);
+    return number <= uint32_t{INT32_MAX} >> shift ? static_cast<int32_t>(number << shift | entry) : -1;
+  }
+};
+
+/// A list of pages for each request. May be absent.
 struct PageTable {
   const int32_t* data = nullptr;
   int64_t stride = 0;
   int64_t rows = 0;
-  int64_t width = 0;
-  int shift = 0;  ///< log2 of the page size.
+  int width = 0;
+  int shift = 0;
   bool present = false;
 
   static PageTable of(const Tensor& tensor, int shift) {
-    return {static_cast<const int32_t*>(tensor.data),
-            tensor.strides[0],
-            tensor.shape[0],
-            tensor.shape[1],
-            shift,
-            static_cast<bool>(tensor)};
+    const auto width = static_cast<int>(lesser<int64_t>(tensor.shape[1], INT32_MAX));
+    const auto* data = static_cast<const int32_t*>(tensor.data);
+    return {data, tensor.strides[0], tensor.shape[0], width, shift, static_cast<bool>(tensor)};
   }
 
   CSAKIT_HD explicit operator bool() const { return present; }
-  /// The page of a position, or -1 outside the table.
-  CSAKIT_HD int32_t page(int64_t request, int64_t position) const {
-    const int64_t column = position >> shift;
-    return within(request, rows) && within(column, width) ? data[request * stride + column] : -1;
-  }
-  /// The location of a position, or -1 if it has none that fits an int32.
-  CSAKIT_HD int32_t location(int64_t request, int64_t position) const {
-    const int64_t size = int64_t{1} << shift;
-    const int64_t location = page(request, position) * size + (position & (size - 1));
-    return within(location, int64_t{1} << 31) ? static_cast<int32_t>(location) : -1;
+  /// Empty for a request outside the table.
+  CSAKIT_HD PageList operator[](int64_t request) const {
+    const bool known = within(request, rows);
+    return {data + (known ? request : 0) * stride, known ? width : 0, shift};
   }
 };
 

@@ -36,6 +36,15 @@ CSAKIT_HD uint32_t to_bf16(float value) {
 #endif
 }
 
+/// Two codes, the first in the low half.
+CSAKIT_HD uint32_t to_bf16_pair(float first, float second) {
+#ifdef __CUDA_ARCH__
+  return bits_as<uint32_t>(__floats2bfloat162_rn(first, second));
+#else
+  return to_bf16(first) | to_bf16(second) << 16;
+#endif
+}
+
 CSAKIT_HD float from_f16(uint32_t code) {
 #ifdef __CUDACC__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
@@ -85,13 +94,6 @@ CSAKIT_HD uint32_t to_e2m1(float value) {
 CSAKIT_HD float rounded_to(DType type, float value) {
   if (type == DType::kBf16) return from_bf16(to_bf16(value));
   return type == DType::kF16 ? from_f16(to_f16(value)) : value;
-}
-
-/// One element of an array of any of the three floating dtypes.
-CSAKIT_HD float load_float(const void* array, DType type, int64_t index) {
-  if (type == DType::kF32) return static_cast<const float*>(array)[index];
-  const uint32_t code = static_cast<const uint16_t*>(array)[index];
-  return type == DType::kBf16 ? from_bf16(code) : from_f16(code);
 }
 
 }  // namespace csakit

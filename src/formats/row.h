@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/portable.h"
 #include "core/views.h"
@@ -31,8 +32,7 @@ struct Words {
         memcpy(words.at + 4 * i, &piece, sizeof(piece));
       }
     } else {
-      static_assert(Count == 2);
-      words = bits_as<Words>(*static_cast<const uint2*>(address));
+      words = bits_as<Words>(*static_cast<const std::conditional_t<Count == 2, uint2, uint32_t>*>(address));
     }
 #else
     memcpy(&words, address, sizeof(words));
@@ -57,32 +57,57 @@ struct Words {
   }
 };
 
-/// N floats from an aligned array of any floating dtype, starting at element `first`.
+/// N floats of any floating dtype, as memory holds them. Unpacking is a step of its own, because a GPU thread stalls at
+/// the first use of a load, and should ask for all that it needs before then.
+template <int N>
+struct PackedFloats {
+  Words<N> words;
+  DType type;
+
+  /// From element `first` of an aligned array.
+  CSAKIT_HD static PackedFloats load(const void* array, DType type, int first) {
+    PackedFloats packed;
+    packed.type = type;
+    const uint16_t* halves = static_cast<const uint16_t*>(array) + first;
+    if (type == DType::kF32) {
+      packed.words = Words<N>::load(static_cast<const float*>(array) + first);
+    } else if constexpr (N == 1) {
+      packed.words.at[0] = *halves;
+    } else {
+      const auto words = Words<N / 2>::load(halves);
+      memcpy(&packed.words, &words, sizeof(words));
+    }
+    return packed;
+  }
+
+  CSAKIT_HD void unpack(float* values) const {
+    if (type == DType::kF32) {
+      memcpy(values, &words, sizeof(words));
+    } else if constexpr (N == 1) {
+      values[0] = type == DType::kBf16 ? from_bf16(words.at[0]) : from_f16(words.at[0]);
+    } else if (type == DType::kBf16) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < N / 2; ++i) {
+        values[2 * i] = from_bf16(words.at[i]);
+        values[2 * i + 1] = bits_as<float>(words.at[i] & 0xFFFF0000U);
+      }
+    } else {
+      CSAKIT_UNROLL
+      for (int i = 0; i < N; ++i) values[i] = from_f16(words.at[i / 2] >> (i % 2 * 16));
+    }
+  }
+};
+
 template <int N>
 CSAKIT_HD void load_floats(const void* array, DType type, int first, float* values) {
-  if (type == DType::kF32) {
-    const auto words = Words<N>::load(static_cast<const float*>(array) + first);
-    memcpy(values, &words, sizeof(words));
-    return;
-  }
-  const auto words = Words<N / 2>::load(static_cast<const uint16_t*>(array) + first);
-  if (type == DType::kBf16) {
-    CSAKIT_UNROLL
-    for (int i = 0; i < N / 2; ++i) {
-      values[2 * i] = from_bf16(words.at[i]);
-      values[2 * i + 1] = bits_as<float>(words.at[i] & 0xFFFF0000U);
-    }
-  } else {
-    CSAKIT_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = from_f16(words.at[i / 2] >> (i % 2 * 16));
-  }
+  PackedFloats<N>::load(array, type, first).unpack(values);
 }
 
 template <int N>
 CSAKIT_HD Words<N / 2> bf16_codes(const float* values) {
   Words<N / 2> words;
   CSAKIT_UNROLL
-  for (int i = 0; i < N / 2; ++i) words.at[i] = to_bf16(values[2 * i]) | to_bf16(values[2 * i + 1]) << 16;
+  for (int i = 0; i < N / 2; ++i) words.at[i] = to_bf16_pair(values[2 * i], values[2 * i + 1]);
   return words;
 }
 
@@ -93,6 +118,9 @@ CSAKIT_HD void store_floats(void* array, DType type, int first, const float* val
     Words<N> words;
     memcpy(&words, values, sizeof(words));
     words.store(static_cast<float*>(array) + first);
+  } else if constexpr (N == 1) {
+    const uint32_t code = type == DType::kBf16 ? to_bf16(values[0]) : to_f16(values[0]);
+    static_cast<uint16_t*>(array)[first] = static_cast<uint16_t>(code);
   } else if (type == DType::kBf16) {
     bf16_codes<N>(values).store(static_cast<uint16_t*>(array) + first);
   } else {
@@ -140,8 +168,11 @@ struct Row {
 
   CSAKIT_HD void round_to(DType type) {
     if (type == DType::kBf16) {
-      CSAKIT_UNROLL
-      for (float& value : v) value = rounded_to(DType::kBf16, value);
+      const auto codes = bf16_codes<N>(v);
+      PackedFloats<N> packed;
+      packed.type = type;
+      memcpy(&packed.words, &codes, sizeof(codes));
+      packed.unpack(v);
     } else if (type == DType::kF16) {
       CSAKIT_UNROLL
       for (float& value : v) value = rounded_to(DType::kF16, value);

@@ -22,12 +22,22 @@ struct Extents {
   int rows_per_request = 1;
 
   CSAKIT_HD Extent operator[](int row) const {
-    const int64_t start = starts.value_or(row, 0);
-    const int64_t length = lengths.value_or(row, width);
-    const int64_t request = requests ? clamped<int64_t>(requests[row], -1, INT32_MAX) : row / rows_per_request;
-    if (!within(start, width)) return {static_cast<int>(request), 0, 0};
-    return {static_cast<int>(request), static_cast<int>(start),
-            static_cast<int>(clamped<int64_t>(length, 0, lesser<int64_t>(width - start, max_length)))};
+    // Narrowing at once keeps the rest in 32 bits, and most calls skip the division: a GPU waits for all of this.
+    const int start = narrowed(starts.value_or(row, 0));
+    const int length = narrowed(lengths.value_or(row, width));
+    int request = row;
+    if (requests) {
+      request = narrowed(requests[row]);
+    } else if (rows_per_request > 1) {
+      request = row / rows_per_request;
+    }
+    if (start < 0 || start >= width) return {request, 0, 0};
+    return {request, start, clamped(length, 0, lesser(width - start, max_length))};
+  }
+
+ private:
+  CSAKIT_HD static int narrowed(int64_t value) {
+    return value < 0 ? -1 : static_cast<int>(lesser<int64_t>(value, INT32_MAX));
   }
 };
 

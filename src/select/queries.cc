@@ -39,6 +39,7 @@ void run(const PrepareQueries& op, const Context& context) {
       .head_weights = Rows::of(op.head_weights),
       .tokens = op.codes.shape[0],
   };
+  check.require_range("the number of tokens", params.tokens, 0, int64_t{1} << 24);
   if (params.tokens > 0) launch_on(context, params);
 }
 

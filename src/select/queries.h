@@ -20,6 +20,10 @@ struct QueryHead {
 };
 
 struct Queries {
+  struct Nothing {
+    CSAKIT_HD void operator()() const {}
+  };
+
   Rows values, scales, weights;
   Ints positions;
   RopeTable rope;
@@ -28,25 +32,33 @@ struct Queries {
   Format format = Format::kFp8;
   bool raw = false, hadamard = false;
 
-  /// Every lane of the head calls.
-  template <Format F, int N>
-  CSAKIT_HD QueryHead<F, N> head(int64_t token, int index, int lane = 0) const {
-    if (raw) return prepare<F, N>(token, index, lane);
+  /// Every lane of the head calls. `meanwhile()` runs once the loads have been asked for.
+  template <Format F, int N, class Meanwhile = Nothing>
+  CSAKIT_HD QueryHead<F, N> head(int64_t token, int index, int lane = 0, const Meanwhile& meanwhile = {}) const {
+    if (raw) return prepare<F, N>(token, index, lane, meanwhile);
     using Codes = IndexCodes<F, N>;
     QueryHead<F, N> head;
     head.codes.words = decltype(Codes::words)::load(values.row(token, index) + lane * Codes::kBytes);
     if constexpr (F == Format::kFp4) head.codes.scale = scales.row<uint32_t>(token)[index];
     head.weight = weights.row<float>(token)[index];
+    meanwhile();
     return head;
   }
 
-  template <Format F, int N>
-  CSAKIT_HD QueryHead<F, N> prepare(int64_t token, int index, int lane = 0) const {
+  template <Format F, int N, class Meanwhile = Nothing>
+  CSAKIT_HD QueryHead<F, N> prepare(int64_t token, int index, int lane = 0, const Meanwhile& meanwhile = {}) const {
     using Head = Row<kIndexWidth, N>;
     const int64_t position = positions[token];
-    const float weight = load_float(weights.row(token), weights.dtype, index);
-    Head row = Head::load(values.row(token, index), values.dtype, lane);
-    row.rotate(Head::load_angles(rope.at(position), lane));
+    const auto packed = PackedFloats<N>::load(values.row(token, index), values.dtype, lane * N);
+    const auto packed_weight = PackedFloats<1>::load(weights.row(token), weights.dtype, index);
+    const auto angles = Head::load_angles(rope.at(position), lane);
+    meanwhile();
+    Head row;
+    row.first = lane * N;
+    float weight = 0;
+    packed.unpack(row.v);
+    packed_weight.unpack(&weight);
+    row.rotate(angles);
     if constexpr (F == Format::kFp4) row.round_to(values.dtype);
     if (hadamard) row.hadamard();
     if constexpr (F == Format::kFp4) row.round_to(values.dtype);

@@ -7,7 +7,7 @@
 
 namespace csakit {
 
-/// A GPU's scorer can leave the largest rank of every this many scores, so that top-k need not read them all.
+/// A GPU's scorer can leave the largest of every this many scores, so that top-k need not read them all.
 inline constexpr int kMaximaSpan = 16;
 
 /// An integer that orders as scores do: the zeros equal, and every NaN equal and above infinity. It is never 0.
@@ -18,6 +18,11 @@ CSAKIT_HD uint32_t rank_of(float score) {
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return 0xFFFFFFFFU;
 #endif
   return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
+}
+
+/// The reverse. Rank 0 gives a NaN.
+CSAKIT_HD float score_of(uint32_t rank) {
+  return bits_as<float>(rank ^ (~static_cast<uint32_t>(static_cast<int32_t>(rank) >> 31) | 0x80000000U));
 }
 
 }  // namespace csakit

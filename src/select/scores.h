@@ -29,7 +29,7 @@ struct Keys {
 
   /// The first step of addressing, which reads the table.
   CSAKIT_HD int32_t page(const Extent& extent, int column) const {
-    return table ? table.page(extent.request, column) : extent.start + column;
+    return table ? table[extent.request].page(column) : extent.start + column;
   }
   /// The second, which reads nothing.
   CSAKIT_HD KeyRun run(int32_t page, int column) const {
@@ -44,7 +44,7 @@ struct ScoreParams {
   Keys keys;
   Extents extents;
   Rows scores;  ///< fp32. Row 0 belongs to `first_row`.
-  Rows maxima;  ///< GPU only, and optional: the largest `rank_of` of every `kMaximaSpan` scores.
+  Rows maxima;  ///< GPU only, and optional: the largest of every `kMaximaSpan` scores.
   int first_row = 0, rows = 0;
   int unscored_length = 0;  ///< Rows no longer than this are left out.
   /// `kBeside`: the kernel before is still writing the last key of each row.

@@ -31,7 +31,7 @@ Selection Selection::of(const Checker& check, const ScoreParams& scores, const P
     auto* scratch = arena.take<uint8_t>(selection.batch_rows * row_bytes);
     selection.scores.scores = {scratch, row_bytes, 0, DType::kF32};
     if (scratch != nullptr && context.device.is_cuda() && scores.extents.max_length > kMaximaFrom) {
-      selection.scores.maxima = {scratch + score_bytes, row_bytes, 0, DType::kI32};
+      selection.scores.maxima = {scratch + score_bytes, row_bytes, 0, DType::kF32};
     }
   }
   TopkParams& topk = selection.topk;
@@ -42,7 +42,7 @@ Selection Selection::of(const Checker& check, const ScoreParams& scores, const P
   topk.extents = scores.extents;
   topk.table = scores.keys.table;
   topk.k = topk.columns = static_cast<int>(k);
-  topk.scored = true;
+  topk.scored = static_cast<bool>(topk.scores);
   return selection;
 }
 

@@ -10,15 +10,42 @@
 
 namespace csakit {
 
+/// Where one row's picks go, and how they are mapped.
+struct TopkOutput {
+  int32_t *indices, *positions;
+  PageList pages;
+  uint32_t offset;
+  int length, k, pool, tail;
+  bool paged;
+
+  /// `pick(i)` is the row's i-th position in ascending order. A row of k scores or fewer does not ask.
+  template <class Pick>
+  CSAKIT_HD void write(int column, const Pick& pick) const {
+    const int count = lesser(length, k);
+    const int i = pool == 1 ? column : column / pool;
+    int position = -1;
+    if (i < count) {
+      position = (length > k ? pick(i) : i) * pool + (column - i * pool);
+    } else if (column - count * pool < tail) {
+      position = length * pool + (column - count * pool);
+    }
+    int32_t index = position;
+    if (position >= 0) index = paged ? pages.location(position) : static_cast<int32_t>(position + offset);
+    indices[column] = index;
+    if (positions != nullptr) positions[column] = position;
+  }
+};
+
 struct TopkParams {
   Rows scores;  ///< fp32 or bf16. Row 0 belongs to `first_row`.
-  Rows maxima;  ///< GPU only, and optional: the largest `rank_of` of every `kMaximaSpan` scores.
+  Rows maxima;  ///< GPU only, and optional: the largest of every `kMaximaSpan` scores.
   Rows indices, positions;
   Extents extents;
   PageTable table;
   Ints offsets, seq_lens;
   int first_row = 0, rows = 0;
   int k = 0, pool = 1, columns = 0;
+  bool aligned = false;        ///< GPU only: every row starts on a whole load of four scores.
   bool scored = false;         ///< The kernel before is this call's scorer: the maxima are filled and the starts spent.
   bool release_early = false;  ///< The kernel after belongs to this call and runs `Order::kBeside`.
 
@@ -28,23 +55,17 @@ struct TopkParams {
     return scores.row<T>(row - first_row) + (scored ? 0 : extent.start);
   }
 
-  /// Writes one output column. `picks` holds the row's positions in ascending order; it is not read for a row of k
-  /// scores or fewer.
-  CSAKIT_HD void write_column(int row, const Extent& extent, const int32_t* picks, int column) const {
-    const int64_t position = position_in(row, extent.length, picks, column);
-    int64_t index = position;
-    if (position >= 0) index = table ? table.location(extent.request, position) : position + offsets.value_or(row, 0);
-    indices.row<int32_t>(row)[column] = static_cast<int32_t>(index);
-    if (positions) positions.row<int32_t>(row)[column] = static_cast<int32_t>(position);
-  }
-
- private:
-  CSAKIT_HD int64_t position_in(int row, int length, const int32_t* picks, int column) const {
-    const int count = lesser(length, k);
-    const int pick = pool == 1 ? column : column / pool;
-    if (pick < count) return int64_t{length > k ? picks[pick] : pick} * pool + (column - pick * pool);
-    const int past = column - count * pool;
-    return seq_lens && past < greater<int64_t>(seq_lens[row], 0) % pool ? int64_t{length} * pool + past : -1;
+  CSAKIT_HD TopkOutput output(int row, const Extent& extent) const {
+    const int tail = seq_lens ? static_cast<int>(greater<int64_t>(seq_lens[row], 0) % pool) : 0;
+    return {indices.row<int32_t>(row),
+            positions ? positions.row<int32_t>(row) : nullptr,
+            table[extent.request],
+            static_cast<uint32_t>(offsets.value_or(row, 0)),
+            extent.length,
+            k,
+            pool,
+            tail,
+            static_cast<bool>(table)};
   }
 };
 

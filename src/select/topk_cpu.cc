@@ -28,7 +28,7 @@ constexpr int64_t kScoresPerThread = 1 << 15;
 using Rank = int32_t;
 
 CSAKIT_INLINE Rank signed_rank(float score) { return static_cast<Rank>(rank_of(score) ^ 0x80000000U); }
-float score_of(Rank rank) { return bits_as<float>(rank < 0 ? rank ^ INT32_MAX : rank); }
+float signed_score(Rank rank) { return score_of(static_cast<uint32_t>(rank) ^ 0x80000000U); }
 
 CSAKIT_INLINE float widened(float score) { return score; }
 CSAKIT_INLINE float widened(uint16_t score) { return from_bf16(score); }
@@ -106,7 +106,7 @@ class Selector {
       }
     }
     ranking_.assign(scores_, piles_);
-    return score_of(ranking_.cut(k_, k_ / 16));
+    return signed_score(ranking_.cut(k_, k_ / 16));
   }
 
   /// Appends the scores from `position` on that beat the bound, a block at a time, until it has `enough`. Returns where
@@ -149,7 +149,7 @@ class Selector {
       kept += ranking_[i] > cut ? 1 : 0;
     }
     count_ = kept;
-    return score_of(cut);
+    return signed_score(cut);
   }
 
   Ranking ranking_;
@@ -161,13 +161,14 @@ class Selector {
 };
 
 template <class T>
-void select_row(const TopkParams& shared, int row) {
-  const TopkParams params = shared;  // No store can alias a copy, so its fields stay in registers.
+void select_row(const TopkParams& params, int row) {
   const Extent extent = params.extents[row];
   const bool ranks = extent.length > params.k;
   Selector<T> selector(ranks ? params.row_scores<T>(row, extent) : nullptr, extent.length, params.k);
   const int32_t* picks = ranks ? selector.select() : nullptr;
-  for (int column = 0; column < params.columns; ++column) params.write_column(row, extent, picks, column);
+  const TopkOutput output = params.output(row, extent);
+  for (int column = 0, end = params.columns; column < end; ++column)
+    output.write(column, [&](int i) { return picks[i]; });
 }
 
 }  // namespace

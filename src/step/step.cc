@@ -42,8 +42,20 @@ void run(const DecodeStep& op, const Context& context) {
   Step step = resolve(check, op, context, arena);
   arena.require_fit(check);
   if (step.compress.plan.tokens == 0) return;
-  launch_on(context, step.compress);
+  CompressParams& compress = step.compress;
+  const bool overlap = context.backend == Backend::kSm90 && compress.plan.decode && compress.hidden &&
+                       step.selection.scores.extents.rows_per_request == 1;
+  // With few tokens the main compressor ends beside top-k, which leaves the memory idle.
+  const bool split = overlap && compress.branch_count == 2 && compress.streams();
+  if (overlap) step.selection.scores.order = Order::kBeside;
+  if (split) compress.share = Share::kFirst;
+  step.selection.topk.release_early = split;
+  launch_on(context, compress);
   step.selection.run(context);
+  if (!split) return;
+  compress.share = Share::kRest;
+  compress.order = Order::kBeside;
+  launch_on(context, compress);
 }
 
 }  // namespace csakit

@@ -1,0 +1,313 @@
+// Maths:   score = key scale * sum over heads of weight * max(0, query . key).
+// Traffic: each key is read once per bundle of up to 8 queries, and 4 B are written per score. One query is bound by
+//          memory (132 B against 16 kFLOP a key); a full bundle by the tensor cores.
+// Threads: a block per multiprocessor. The bundle's queries lie in shared memory. In each step every warp takes 16 keys
+//          through a queue of its own into registers, so the loop over steps has no block-wide barrier.
+#include "cuda/usual.cuh"
+#include "select/ranking.h"
+#include "select/score_operands.cuh"
+#include "select/score_schedule.cuh"
+
+namespace csakit {
+namespace {
+
+constexpr int kMaxBundle = 8;
+constexpr int kQueryLanes = 8;
+static_assert(kKeyRun == kMaximaSpan, "a warp's keys give one maximum");
+
+/// One warp's keys on their way from global memory. About 32 KB a block are in flight. On an H100 20 KB a
+/// multiprocessor saturate the memory, and from 48 KB on even hits in L2 take a microsecond, for every kernel.
+template <Format F>
+struct KeyQueue {
+  static constexpr int kStages = F == Format::kFp4 ? 2 : 1;
+  static constexpr int kPiecesPerKey = layout_of(F, kIndexWidth).data_bytes / 16;
+  static constexpr int kPiecesPerLane = kPiecesPerKey / 4;
+
+  struct Stage {
+    uint4 pieces[kKeyRun * kPiecesPerKey];
+    uint32_t scales[kKeyRun];
+  };
+  Stage stages[kStages];
+
+  /// Spreads over the banks both the copies, where lanes take neighbouring pieces, and the reads, where they do not.
+  CSAKIT_DEVICE static int place(int piece) { return piece ^ (piece / 8 % kPiecesPerLane); }
+
+  /// Starts to copy the first `count` keys of a run. The others become zeros.
+  CSAKIT_DEVICE void fetch(int stage, const Keys& keys, const KeyRun& run, int count, Eviction eviction) {
+    if (run.data == nullptr) count = 0;
+    const int lane = lane_index();
+    const uint8_t* from = run.data + lane / kPiecesPerKey * keys.data_stride + lane % kPiecesPerKey * 16;
+    CSAKIT_UNROLL
+    for (int first = 0; first < kKeyRun; first += 32 / kPiecesPerKey) {
+      copy_async(stages[stage].pieces + place(first * kPiecesPerKey + lane), from + first * keys.data_stride,
+                 first + lane / kPiecesPerKey < count, eviction);
+    }
+    if (F != Format::kBf16 && lane < kKeyRun) {
+      copy_async<4>(stages[stage].scales + lane, run.scales + lane * keys.scale_stride, lane < count);
+    }
+  }
+
+  /// This lane's quarter of a key. An FP8 key's scale is part of the factor.
+  CSAKIT_DEVICE Operand<F, 32> take(int stage, int key) const {
+    const int quarter = lane_index() % 4;
+    IndexCodes<F, 32> codes;
+    CSAKIT_UNROLL
+    for (int i = 0; i < kPiecesPerLane; ++i) {
+      const uint4 piece = stages[stage].pieces[place(key * kPiecesPerKey + quarter * kPiecesPerLane + i)];
+      memcpy(codes.words.at + 4 * i, &piece, sizeof(piece));
+    }
+    if constexpr (F != Format::kBf16) codes.scale = stages[stage].scales[key];
+    Operand<F, 32> operand(codes, quarter);
+    if constexpr (F == Format::kFp8) operand.factor *= __uint_as_float(codes.scale);
+    return operand;
+  }
+};
+
+template <Format F, int Heads>
+class Scorer {
+ public:
+  // Four warpgroups hide each other's epilogues. Wider operands leave room for only two.
+  static constexpr int kWarps = kHopper && F != Format::kBf16 ? 16 : 8;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kStepKeys = kKeyRun * kWarps;
+  using Tile = QueryTile<F, Heads>;
+  using Queue = KeyQueue<F>;
+
+  struct Shared {
+    Queue queues[kWarps];
+    float4 weights[kMaxBundle][Heads / 16][4];  ///< In the order that a lane's sums have.
+    int lengths[kMaxBundle];
+    ScoreSchedule<kThreads, kStepKeys> schedule;
+  };
+
+  static constexpr int shared_bytes(int bundle_rows) {
+    return kTileAlignment + bundle_rows * Tile::kBytes + static_cast<int>(sizeof(Shared));
+  }
+
+  CSAKIT_DEVICE Scorer(const ScoreParams& params, int bundle_rows, Eviction eviction)
+      : params_(params),
+        tiles_(dynamic_shared<kTileAlignment>()),
+        shared_(*reinterpret_cast<Shared*>(tiles_ + bundle_rows * Tile::kBytes)),
+        eviction_(eviction),
+        waited_(params.order == Order::kAfter) {}
+
+  CSAKIT_DEVICE Shared& shared() const { return shared_; }
+
+  CSAKIT_DEVICE void score(const Segment& segment, bool last) {
+    const Extent& extent = segment.extent;
+    const Keys& keys = params_.keys;
+    const int warp = uniform(warp_index());
+    Queue& queue = shared_.queues[warp];
+    const int first = segment.begin * kStepKeys + warp * kKeyRun;
+    const int end = lesser(segment.end * kStepKeys, extent.length);
+    // The keys from here on may not have been written yet.
+    const int unwritten = waited_ ? INT32_MAX : (extent.length - 1) / kKeyRun * kKeyRun;
+
+    // A Hopper product needs all four of its warps. One without keys multiplies leftovers and stores nothing.
+    const int steps = ceil_div(end - first + (kHopper ? warp % 4 * kKeyRun : 0), kStepKeys);
+    // The next kernels start this many steps early. Long rows keep the memory to themselves for longer.
+    const int lead = extent.length > 65536 ? 3 : 4;
+    if (last && steps <= lead) release_next();
+
+    // Each lane finds the keys of one of the next 32 steps, and asks for the page of one of the 32 after those.
+    const auto page_of = [&](int column) { return column < end ? keys.page(extent, column) : -1; };
+    int32_t my_page = page_of(first + lane_index() * kStepKeys);
+    KeyRun my_run;
+    const auto fetch = [&](uint32_t step) {
+      const int column = first + static_cast<int>(step) * kStepKeys;
+      if (step % 32 == 0) {
+        my_run = keys.run(my_page, column + lane_index() * kStepKeys);
+        my_page = page_of(column + (32 + lane_index()) * kStepKeys);
+      }
+      const KeyRun run{lane_value(my_run.data, step), lane_value(my_run.scales, step)};
+      if (column < lesser(end, unwritten)) queue.fetch(step % Queue::kStages, keys, run, end - column, eviction_);
+      commit_copies();
+    };
+    stage_queries(segment, [&] {
+      CSAKIT_UNROLL
+      for (int step = 0; step < Queue::kStages; ++step) fetch(step);
+    });
+
+    const int row = segment.row - params_.first_row;
+    const Outputs outputs{params_.scores.row(row), params_.maxima.row(row), segment.count};
+    for (int step = 0; step < steps; ++step) {
+      const int column = first + step * kStepKeys;
+      const int stage = static_cast<uint32_t>(step) % Queue::kStages;
+      if (last && steps - step <= lead) release_next();
+      if (__builtin_expect(column == unwritten, 0)) {
+        const KeyRun run = keys.run(page_of(column), column);
+        wait_for_previous();
+        waited_ = true;
+        queue.fetch(stage, keys, run, end - column, eviction_);
+        commit_copies();
+        wait_for_copies<0>();
+      }
+      wait_for_copies<Queue::kStages - 1>();
+      __syncwarp();
+      const auto upper = queue.take(stage, lane_index() / 4);
+      const auto lower = queue.take(stage, lane_index() / 4 + 8);
+      __syncwarp();
+      fetch(step + Queue::kStages);
+      score_keys(outputs, column, upper, lower);
+    }
+  }
+
+ private:
+  /// The bundle's rows of scores and of maxima.
+  struct Outputs {
+    uint8_t *scores, *maxima;
+    int count;
+  };
+
+  CSAKIT_DEVICE void stage_queries(const Segment& segment, const auto& meanwhile) const {
+    constexpr int kChannels = kIndexWidth / kQueryLanes;
+    const Queries& queries = params_.queries;
+    const int lane = lane_index() % kQueryLanes;
+    // Every warp takes at least one turn, for the sake of `meanwhile`. One without a head repeats the last.
+    const int slots = segment.count * Heads;
+#pragma unroll 1
+    for (int base = 0; base < slots; base += kThreads / kQueryLanes) {
+      const int i = base + static_cast<int>(threadIdx.x / kQueryLanes);
+      const int query = lesser(i, slots - 1) / Heads;
+      const int head = i % Heads;
+      auto source = queries.head<F, kChannels>(segment.row + query, lesser(head, queries.heads - 1), lane, [&] {
+        if (base > 0) return;
+        // The last segment's products are done. The barrier also keeps the query's loads ahead of all those of keys.
+        __syncthreads();
+        meanwhile();
+      });
+      if (i >= slots) break;
+      if (head >= queries.heads) source = {};  // Padding.
+      const Operand<F, kChannels> operand(source.codes, lane * kChannels / 32);
+      Tile{tiles_ + query * Tile::kBytes}.store(head, lane, operand);
+      auto* weights = reinterpret_cast<float*>(&shared_.weights[query][head / 16][head % 8 / 2]);
+      if (lane == 0) weights[head / 8 % 2 * 2 + head % 2] = source.weight * operand.factor;
+    }
+    if (thread_index() < segment.count) {
+      const int row = segment.row + thread_index();
+      shared_.lengths[thread_index()] = segment.count == 1 ? segment.extent.length : params_.extent(row).length;
+    }
+#if CSAKIT_HOPPER
+    publish_tile();
+#endif
+    __syncthreads();
+  }
+
+  CSAKIT_DEVICE void score_keys(const Outputs& outputs, int column, const typename Tile::Key& upper,
+                                const typename Tile::Key& lower) const {
+    const int quarter = lane_index() % 4;
+    const bool odd = quarter % 2 != 0;
+    const int key = column + lane_index() / 4 + (odd ? 8 : 0);
+    const float factor = odd ? lower.factor : upper.factor;
+    uint8_t* score_at = outputs.scores + static_cast<uint32_t>(key) * sizeof(float);
+    uint8_t* maximum_at = outputs.maxima + static_cast<uint32_t>(column) / (kMaximaSpan / sizeof(uint32_t));
+#pragma unroll 1
+    for (int query = 0; query < outputs.count; ++query) {
+      const int length = shared_.lengths[query];
+      float products[Heads / 2];
+      Tile{tiles_ + query * Tile::kBytes}.multiply(upper, lower, products);
+      float sums[2] = {};
+      CSAKIT_UNROLL
+      for (int i = 0; i < Heads / 16; ++i) {
+        const float4 weights = shared_.weights[query][i][quarter];
+        CSAKIT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const float* mine = products + 8 * i + 2 * half;
+          sums[half] = fmaf(weights.x, fmaxf(mine[0], 0), sums[half]);
+          sums[half] = fmaf(weights.y, fmaxf(mine[1], 0), sums[half]);
+          sums[half] = fmaf(weights.z, fmaxf(mine[4], 0), sums[half]);
+          sums[half] = fmaf(weights.w, fmaxf(mine[5], 0), sums[half]);
+        }
+      }
+      // Even lanes gather the upper key's sum and odd lanes the lower key's.
+      const float pair = (odd ? sums[1] : sums[0]) + partner_value(odd ? sums[0] : sums[1], 1);
+      const float score = (pair + partner_value(pair, 2)) * factor;
+      if (quarter < 2 && key < length) *reinterpret_cast<float*>(score_at) = score;
+      if (params_.maxima) {
+        const uint32_t top = __reduce_max_sync(kWholeWarp, key < length ? rank_of(score) : 0);
+        if (lane_index() == 0 && column < length) *reinterpret_cast<float*>(maximum_at) = score_of(top);
+      }
+      score_at += params_.scores.stride;
+      maximum_at += params_.maxima.stride;
+    }
+  }
+
+  const ScoreParams& params_;
+  uint8_t* tiles_;
+  Shared& shared_;
+  Eviction eviction_;
+  bool waited_;
+};
+
+/// A decode step's FP8 keys: one query a request, and dense int32 lengths.
+template <bool Raw>
+struct UsualDecode {
+  CSAKIT_HD static void fix(auto& call, const auto& fix) {
+    auto& params = call.params;
+    fix(call.bundle_rows, 1), fix(call.one_round, true);
+    fix(params.extents.starts.data, nullptr), fix(params.extents.requests.data, nullptr);
+    fix(params.extents.rows_per_request, 1), fix_dense_int32(params.extents.lengths, fix);
+    fix(params.keys.table.present, true), fix(params.keys.data_stride, kIndexWidth), fix(params.keys.scale_stride, 4);
+    fix(params.keys.cache.layout.data_bytes, kIndexWidth), fix(params.keys.cache.layout.scale_bytes, 4);
+    fix(params.queries.heads, 64), fix(params.queries.raw, Raw);
+    if (Raw) fix(params.queries.values.dtype, DType::kBf16), fix_dense_int32(params.queries.positions, fix);
+  }
+};
+
+struct ScoreCall {
+  ScoreParams params;
+  Eviction eviction;
+  int bundle_rows;
+  bool one_round;  ///< Whether a block has a thread for every row.
+  bool one_step;   ///< Whether no block can have more than that, so the next kernel may start at once.
+};
+
+// With 16 warps, the register cap leaves room for a block of the compressor beside this one.
+template <Format F, int Heads, class Usual>
+__global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 ? 96 : 128))
+    scores_kernel(const __grid_constant__ ScoreCall given) {
+  const ScoreCall call = assuming<Usual>(given);
+  if (call.params.order == Order::kAfter) wait_for_previous();
+  if (given.one_step) release_next();
+  Scorer<F, Heads> scorer(call.params, call.bundle_rows, call.eviction);
+  scorer.shared().schedule.run(call.params, call.bundle_rows, call.one_round,
+                               [&](const Segment& segment, bool last) { scorer.score(segment, last); });
+  release_next();
+  // One waiting thread keeps the grid from ending before the kernel ahead of it.
+  if (block_index() == 0 && thread_index() == 0) wait_for_previous();
+}
+
+template <Format F, int Heads>
+void launch_scores(const ScoreParams& params, const Context& context) {
+  using Kernel = Scorer<F, Heads>;
+  static_assert(Kernel::shared_bytes(1) <= kSharedBytes);
+  int bundle_rows = lesser(kMaxBundle, lesser(params.rows, params.extents.rows_per_request));
+  while (Kernel::shared_bytes(bundle_rows) > kSharedBytes) --bundle_rows;
+  const int64_t most_steps = int64_t{params.rows} * ceil_div(params.extents.max_length, Kernel::kStepKeys);
+  // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
+  const int spare =
+      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 4) : 0;
+  const int64_t blocks =
+      lesser<int64_t>(most_steps, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
+  const bool read_once = params.extents.rows_per_request <= bundle_rows;
+  const ScoreCall call{params, read_once ? Eviction::kFirst : Eviction::kNormal, bundle_rows,
+                       params.rows <= Kernel::kThreads, most_steps <= blocks};
+  auto kernel = scores_kernel<F, Heads, AnyOptions>;
+  if constexpr (F == Format::kFp8 && Heads == 64) {
+    if (is_usual<UsualDecode<true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<true>>;
+    if (is_usual<UsualDecode<false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<false>>;
+  }
+  launch_kernel(kernel, {blocks, Kernel::kThreads, Kernel::shared_bytes(bundle_rows)}, context, call);
+}
+
+}  // namespace
+
+template <>
+void launch<kTarget>(const ScoreParams& params, const Context& context) {
+  with_format(params.queries.format, [&]<Format F>() {
+    if (params.queries.heads <= 32) return launch_scores<F, 32>(params, context);
+    launch_scores<F, 64>(params, context);
+  });
+}
+
+}  // namespace csakit
