@@ -15,6 +15,12 @@
 
 namespace csakit {
 
+#if defined(__aarch64__) && !defined(__CUDACC__)
+using HostF16 = __fp16;  // GCC 12 has no _Float16 in C++ there.
+#elif !defined(__CUDACC__)
+using HostF16 = _Float16;
+#endif
+
 inline constexpr float kE4m3Max = 448.0F;
 inline constexpr float kE2m1Max = 6.0F;
 
@@ -49,7 +55,7 @@ CSAKIT_HD float from_f16(uint32_t code) {
 #ifdef __CUDACC__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(code)));
 #else
-  return static_cast<float>(bits_as<_Float16>(static_cast<uint16_t>(code)));
+  return static_cast<float>(bits_as<HostF16>(static_cast<uint16_t>(code)));
 #endif
 }
 
@@ -57,7 +63,7 @@ CSAKIT_HD uint32_t to_f16(float value) {
 #ifdef __CUDACC__
   return __half_as_ushort(__float2half_rn(value));
 #else
-  return bits_as<uint16_t>(static_cast<_Float16>(value));
+  return bits_as<uint16_t>(static_cast<HostF16>(value));
 #endif
 }
 
