@@ -195,8 +195,8 @@ ffi::Array<ffi::Any> entry() {
 
 /// Each operator's schema and function.
 ffi::Array<ffi::Any> operators() {
-  return {entry<Plan>(), entry<Compress>(),  entry<PrepareQueries>(), entry<IndexScores>(),
-          entry<Topk>(), entry<IndexTopk>(), entry<DecodeStep>()};
+  return {entry<Plan>(),      entry<Compress>(),   entry<PrepareQueries>(), entry<IndexScores>(),    entry<Topk>(),
+          entry<IndexTopk>(), entry<DecodeStep>(), entry<FinishEntries>(),  entry<ScheduleScores>(), entry<PlanTopk>()};
 }
 
 ffi::String name_of(Backend backend) { return std::string(names_of(backend).at(static_cast<size_t>(backend))); }

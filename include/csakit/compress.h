@@ -13,19 +13,30 @@
 
 namespace csakit {
 
+/// Which of SGLang's planners a prefill's records follow.
+enum class Records : uint8_t {
+  kServing,  ///< The present one.
+  kLegacy,   ///< The same, but an event names its state pages even if it reads neither.
+  kTokens,   ///< The first: 16 bytes that name a token's request, not its state. `AddressTokens` completes them.
+};
+
+constexpr std::array<std::string_view, 3> names_of(Records /*tag*/) { return {"serving", "legacy", "tokens"}; }
+
 /// Turns one step's lengths into the records that drive `Compress`. One plan serves every layer of its ratio.
 ///
 /// Request b has `seq_lens[b]` tokens, of which the last `new_lens[b]` are this step's input rows, in request order.
 /// Without `new_lens` the step is a decode: one row and one record in `events` per request, and no `writes`.
 /// Records come in the same order from every back end; spare ones are padding. A request with no tokens, no new tokens
 /// or a negative slot is padding too. Lengths that contradict each other or overrun the rows are an error on the CPU.
-/// A GPU, which cannot report them, leaves those requests out.
+/// A GPU, which cannot report them, leaves those requests out. Without `events`, a CPU only checks and counts.
 struct Plan {
   static constexpr const char* kName = "plan";
 
   In seq_lens;
   In new_lens;
-  In slots;  ///< Each request's place in the state: ring rows from `slot * ring_size`, or the online row `slot`.
+  /// Each request's place in the state: ring rows from `slot * ring_size`, or the online row `slot`. By default, its
+  /// place in the batch.
+  In slots;
   /// With these two, ratio-4 state lives in the pages of the window cache, `ring_size` rows for each, and the last four
   /// tokens of every page are kept, so that a cached prefix can resume at any page boundary.
   In req_to_token, full_to_state;
@@ -47,16 +58,17 @@ struct Plan {
   int64_t drafts = 0;
   int64_t slot_offset = 0;  ///< Online only. Without drafts, prefill writes and decode uses row `slot + slot_offset`.
   bool online = false;      ///< Ratio 128 only: the state is one running softmax a request, not a ring of rows.
+  Records records = Records::kServing;
 
   static void describe(auto& op, auto& arg) {
     using namespace description;
     arg("seq_lens", op.seq_lens, ints, {"batch"});
     arg("new_lens", op.new_lens, ints, {"batch"}, kOptional);
-    arg("slots", op.slots, ints, {"batch"});
+    arg("slots", op.slots, ints, {"batch"}, kOptional);
     arg("req_to_token", op.req_to_token, i32, {"slots", "max_length"}, kOptional);
     arg("full_to_state", op.full_to_state, ints, {"cache_tokens"}, kOptional);
     arg("page_table", op.page_table, i32, {"batch", "table_width"}, kOptional);
-    arg("events", op.events, u8, {"events", 16}, kAligned);
+    arg("events", op.events, u8, {"events", 16}, kOptional | kAligned);
     arg("writes", op.writes, u8, {"writes", "write_bytes"}, kOptional);
     arg("counts", op.counts, i32, {2}, kOptional);
     arg("positions", op.positions, i32, {"tokens"}, kOptional);
@@ -71,6 +83,7 @@ struct Plan {
     arg("drafts", op.drafts);
     arg("slot_offset", op.slot_offset);
     arg("online", op.online);
+    arg("records", op.records);
   }
 };
 
@@ -154,8 +167,44 @@ struct Compress {
   }
 };
 
+/// The rest of `Compress`, for rows that it only pooled: normalises, rotates, transforms, quantises and stores them.
+///
+/// Row i of `pooled` belongs to record i of `events`. Together the two calls give the bytes of one, if `pooled` is
+/// fp32.
+struct FinishEntries {
+  static constexpr const char* kName = "finish_entries";
+
+  In pooled;
+  In events;
+  In locations;  ///< For each input row of the step, as in `Compress`.
+  In freqs;
+  In norm_weight;
+  Out cache;
+  Format format = Format::kFp8;
+  int64_t page_size = 64;
+  int64_t ratio = 4;
+  double eps = 1e-6;
+  bool decode = false;  ///< Whether `events` is a decode plan.
+
+  static void describe(auto& op, auto& arg) {
+    using namespace description;
+    arg("pooled", op.pooled, floats, {"events", "width"}, kAligned);
+    arg("events", op.events, u8, {"events", 16}, kAligned);
+    arg("locations", op.locations, ints, {"tokens"});
+    arg("freqs", op.freqs, f32, {"max_positions", 64}, kAligned);
+    arg("norm_weight", op.norm_weight, floats, {"width"}, kAligned);
+    arg("cache", op.cache, u8, {"pages", "page_bytes"});
+    arg("format", op.format);
+    arg("page_size", op.page_size);
+    arg("ratio", op.ratio);
+    arg("eps", op.eps);
+    arg("decode", op.decode);
+  }
+};
+
 CSAKIT_API void run(const Plan& op, const Context& context);
 CSAKIT_API void run(const Compress& op, const Context& context);
+CSAKIT_API void run(const FinishEntries& op, const Context& context);
 
 /// The workspace that the call needs, counters included. Projected rows need none.
 CSAKIT_API int64_t workspace_bytes(const Compress& op, const Context& context);

@@ -86,11 +86,13 @@ struct IndexScores {
 
   IndexInputs inputs;
   Out scores;
+  bool ends = false;  ///< Contiguous keys only: `lengths` counts from key 0, not from the row's start.
 
   static void describe(auto& op, auto& arg) {
     using namespace description;
     IndexInputs::describe(op.inputs, arg);
     arg("scores", op.scores, f32, {"tokens", "width"});
+    arg("ends", op.ends);
   }
 };
 
@@ -166,10 +168,51 @@ struct IndexTopk {
   }
 };
 
+/// The schedule that DeepGEMM's paged scoring kernel reads. csakit's own kernels need none.
+///
+/// Rows are cut into units of 256 keys, fewer than 2^32 in all, and the units are dealt in order to one part for each
+/// multiprocessor. `schedule[i]` is the row and the unit at which part i starts, or (rows, 0) if none is left. The last
+/// entry ends the last part. A negative length counts as zero.
+struct ScheduleScores {
+  static constexpr const char* kName = "schedule_scores";
+
+  In lengths;
+  Out schedule;
+  bool remainder_last = true;  ///< Whether the last parts take one unit more, or the first.
+
+  static void describe(auto& op, auto& arg) {
+    using namespace description;
+    arg("lengths", op.lengths, ints, {"rows"});
+    arg("schedule", op.schedule, i32, {"entries", 2});
+    arg("remainder_last", op.remainder_last);
+  }
+};
+
+/// The plan that SGLang's second top-k kernel reads. csakit's own kernels need none.
+///
+/// `plan[0]` is a threshold and the number of rows that are longer. Their (row, length) pairs follow in order, then
+/// zeros.
+struct PlanTopk {
+  static constexpr const char* kName = "plan_topk";
+
+  In lengths;
+  Out plan;                ///< One entry more than there are rows.
+  int64_t threshold = -1;  ///< Raised to 32768. If negative, the one that SGLang chooses on Hopper.
+
+  static void describe(auto& op, auto& arg) {
+    using namespace description;
+    arg("lengths", op.lengths, ints, {"rows"});
+    arg("plan", op.plan, i32, {"entries", 2});
+    arg("threshold", op.threshold);
+  }
+};
+
 CSAKIT_API void run(const PrepareQueries& op, const Context& context);
 CSAKIT_API void run(const IndexScores& op, const Context& context);
 CSAKIT_API void run(const Topk& op, const Context& context);
 CSAKIT_API void run(const IndexTopk& op, const Context& context);
+CSAKIT_API void run(const ScheduleScores& op, const Context& context);
+CSAKIT_API void run(const PlanTopk& op, const Context& context);
 
 /// The workspace with which the call is fastest, counters included. Scores take at most 256 MiB of it, or one row.
 CSAKIT_API int64_t workspace_bytes(const Topk& op, const Context& context);

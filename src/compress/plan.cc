@@ -26,7 +26,7 @@ void check_state_options(const Checker& check, const Plan& op, int64_t ring_size
 }
 
 Planner resolve(const Checker& check, const Plan& op) {
-  check_plan_kind(check, op.ratio, op.online, op.writes);
+  check_plan_kind(check, op.ratio, op.online, op.writes, op.records);
   const int64_t ring_size = op.ring_size != 0 ? op.ring_size : window_of(static_cast<int>(op.ratio));
   check_state_options(check, op, ring_size);
   const bool decode = !op.new_lens;
@@ -34,7 +34,8 @@ Planner resolve(const Checker& check, const Plan& op) {
   const int64_t tokens = decode ? batch : op.tokens;
   check.require_range("the batch size", batch, 0, kMaxPlanTokens);
   check.require_range("tokens", tokens, 0, kMaxPlanTokens);
-  check.require(decode == !op.writes, "writes goes with new_lens");
+  check.require((decode || !op.events) == !op.writes, "writes goes with new_lens and events");
+  check.require(!decode || op.records != Records::kTokens, "a decode has no token records");
   check.require(!decode || op.events.shape[0] == batch, "a decode needs ", batch, " events, but events is ", op.events);
   for (const Tensor& per_row : {op.positions, op.lengths, op.requests, op.locations}) {
     check.require(!per_row || per_row.shape[0] == tokens, "the step has ", tokens, " rows, but an output is ", per_row);
@@ -66,11 +67,12 @@ Planner resolve(const Checker& check, const Plan& op) {
       .slot_offset = static_cast<int>(op.slot_offset),
       .decode = decode,
       .online = op.online,
+      .records = op.records,
   };
 }
 
 /// The lengths of a host plan can be read, so what a GPU would leave out is refused.
-void check_lengths(const Checker& check, const Planner& planner) {
+PlanCounts checked_counts(const Checker& check, const Planner& planner) {
   PlanCounts total;
   for (int b = 0; b < planner.batch; ++b) {
     const int64_t length = planner.seq_lens[b];
@@ -88,18 +90,16 @@ void check_lengths(const Checker& check, const Planner& planner) {
     total = total + planner.records_before(request, request.end);
     total.rows += planner.rows_of(b);
   }
-  check.require(planner.decode || (total.events <= planner.event_capacity && total.writes <= planner.write_capacity),
-                "the plan has ", total.events, " events and ", total.writes, " writes, but there is room for ",
-                planner.event_capacity, " and ", planner.write_capacity);
+  return total;
 }
 
 }  // namespace
 
-void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Tensor& writes) {
+void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Tensor& writes, Records records) {
   check.require(ratio == 4 || ratio == 128, "ratio must be 4 or 128, but is ", ratio);
   check.require(!online || ratio == 128, "online state needs ratio 128");
   if (!writes) return;
-  const int bytes = online ? sizeof(EventRecord) : sizeof(WriteRecord);
+  const int bytes = online || records == Records::kTokens ? sizeof(EventRecord) : sizeof(WriteRecord);
   check.require(writes.shape[1] == bytes, "writes must have ", bytes, " bytes a record, but is ", writes);
   check.require_range("the number of writes", writes.shape[0], 0, kMaxPlanTokens);
   check.require_aligned({nullptr, "writes"}, writes, bytes);
@@ -109,7 +109,19 @@ void run(const Plan& op, const Context& context) {
   const Checker check(op, context);
   check.require_range("the number of events", op.events.shape[0], 0, kMaxPlanTokens);
   const Planner planner = resolve(check, op);
-  if (!context.device.is_cuda()) check_lengths(check, planner);
+  check.require(op.events || (op.new_lens && !context.device.is_cuda()),
+                "events is required, except to count a prefill's records on the CPU");
+  if (!context.device.is_cuda()) {
+    const PlanCounts total = checked_counts(check, planner);
+    if (!op.events) {
+      planner.counts.set(0, total.events);
+      planner.counts.set(1, total.writes);
+      return;
+    }
+    check.require(planner.decode || (total.events <= planner.event_capacity && total.writes <= planner.write_capacity),
+                  "the plan has ", total.events, " events and ", total.writes, " writes, but there is room for ",
+                  planner.event_capacity, " and ", planner.write_capacity);
+  }
   launch_on(context, planner);
 }
 

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "core/views.h"
+#include "csakit/compress.h"
 #include "formats/plan.h"
 
 namespace csakit {
@@ -39,6 +40,7 @@ struct Planner {
   int batch = 0, tokens = 0, event_capacity = 0, write_capacity = 0;
   int ratio = 0, ring_size = 0, window_page_size = 0, drafts = 0, slot_offset = 0;
   bool decode = false, online = false;
+  Records records = Records::kServing;
 
   /// The input rows that a request takes, sound or not.
   CSAKIT_HD int64_t rows_of(int index) const {
@@ -48,7 +50,7 @@ struct Planner {
   CSAKIT_HD NewTokens request(int index, int64_t first_row) const {
     const int64_t length = seq_lens[index];
     const int64_t rows = rows_of(index);
-    const int64_t slot = slots[index];
+    const int64_t slot = slots.value_or(index, index);
     const bool sound = rows <= length && length < INT32_MAX && first_row + rows <= tokens && within(slot, INT32_MAX) &&
                        (drafts == 0 || rows <= drafts);
     if (!sound) return {0, index, 0, 0};
@@ -81,8 +83,16 @@ struct Planner {
     }
     const PlanCounts at = first + records_before(request, t);
     const PlanCounts next = first + records_before(request, t + 1);
-    if (closes && at.events < event_capacity) *events.row<EventRecord>(at.events) = event_record(request, t, row, 1);
-    if (next.writes == at.writes || at.writes >= write_capacity) return;
+    const bool as_event = closes && at.events < event_capacity;
+    const bool as_write = next.writes != at.writes && at.writes < write_capacity;
+    if (records == Records::kTokens) {
+      const TokenRecord record{row, request.index, t, count_of(j, t)};
+      if (as_event) *events.row<TokenRecord>(at.events) = record;
+      if (as_write) *writes.row<TokenRecord>(at.writes) = record;
+      return;
+    }
+    if (as_event) *events.row<EventRecord>(at.events) = event_record(request, t, row, 1);
+    if (!as_write) return;
     if (online) {
       *writes.row<EventRecord>(at.writes) = event_record(request, t, row, drafts > 0 ? j + 1 : 1);
     } else {
@@ -106,10 +116,11 @@ struct Planner {
       counts.set(1, decode ? 0 : lesser(total.writes, write_capacity));
     }
     if (decode) return;
-    if (i >= total.events && i < event_capacity) *events.row<EventRecord>(i) = {};
+    const EventRecord padding = records == Records::kTokens ? bits_as<EventRecord>(TokenRecord{}) : EventRecord{};
+    if (i >= total.events && i < event_capacity) *events.row<EventRecord>(i) = padding;
     if (i < total.writes || i >= write_capacity) return;
-    if (online) {
-      *writes.row<EventRecord>(i) = {};
+    if (online || records == Records::kTokens) {
+      *writes.row<EventRecord>(i) = padding;
     } else {
       *writes.row<WriteRecord>(i) = {};
     }
@@ -149,16 +160,20 @@ struct Planner {
     return {t + 1, ring_slot(request, t), {ring_page(request, t - ratio), ring_page(request, t)}};
   }
 
+  /// `EventRecord::count` for a request's new token j, at position t.
+  CSAKIT_HD int count_of(int j, int t) const {
+    return online ? lesser(j, t % ratio) + 1 : greater(window_of(ratio) - 1 - j, 0);
+  }
+
   /// Online state goes `offsets` times `slot_offset` rows past the request's own.
   CSAKIT_HD EventRecord event_record(const NewTokens& request, int t, int row, int offsets) const {
-    const int j = t - request.begin;
+    const int count = count_of(t - request.begin, t);
     if (online) {
-      return EventRecord::of(t + 1, row, lesser(j, t % ratio) + 1,
-                             narrowed(request.slot + int64_t{offsets} * slot_offset), narrowed(request.slot));
+      return EventRecord::of(t + 1, row, count, narrowed(request.slot + int64_t{offsets} * slot_offset),
+                             narrowed(request.slot));
     }
-    const int earlier = greater(window_of(ratio) - 1 - j, 0);
-    if (earlier == 0) return EventRecord::of(t + 1, row, 0, -1, request.index);
-    return EventRecord::of(t + 1, row, earlier, ring_page(request, t - ratio), ring_page(request, t));
+    if (count == 0 && records == Records::kServing) return EventRecord::of(t + 1, row, 0, -1, request.index);
+    return EventRecord::of(t + 1, row, count, ring_page(request, t - ratio), ring_page(request, t));
   }
 };
 
@@ -166,6 +181,7 @@ template <Backend B>
 void launch(const Planner& planner, const Context& context);
 
 /// What a plan and the call that uses it must agree on.
-void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Tensor& writes);
+void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Tensor& writes = {},
+                     Records records = Records::kServing);
 
 }  // namespace csakit

@@ -45,6 +45,15 @@ struct alignas(8) WriteRecord {
   int32_t slot = -1;
 };
 
+/// A token that closes a group or that the state keeps, in a plan that leaves the state's addresses open.
+struct alignas(16) TokenRecord {
+  int32_t row = kPadding;
+  int32_t request = -1;
+  int32_t position = -1;
+  int32_t count = -1;  ///< As in `EventRecord`.
+};
+
+static_assert(sizeof(TokenRecord) == 16);
 static_assert(sizeof(DecodeRecord) == 16 && sizeof(EventRecord) == 16 && sizeof(WriteRecord) == 8);
 
 }  // namespace csakit

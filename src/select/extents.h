@@ -20,6 +20,7 @@ struct Extents {
   int width = 0;       ///< The items that exist; `start + length` is clamped to it.
   int max_length = 0;  ///< At most `width`.
   int rows_per_request = 1;
+  bool ends = false;  ///< Whether `lengths` includes the start.
 
   CSAKIT_HD Extent operator[](int row) const {
     // Narrowing at once keeps the rest in 32 bits, and most calls skip the division: a GPU waits for all of this.
@@ -32,7 +33,7 @@ struct Extents {
       request = row / rows_per_request;
     }
     if (start < 0 || start >= width) return {request, 0, 0};
-    return {request, start, clamped(length, 0, lesser(width - start, max_length))};
+    return {request, start, clamped(ends ? length - start : length, 0, lesser(width - start, max_length))};
   }
 
  private:

@@ -66,7 +66,10 @@ ScoreParams resolve(const Checker& check, const IndexInputs& inputs, int64_t max
 }
 
 void run(const IndexScores& op, const Context& context) {
-  ScoreParams params = resolve(Checker(op, context), op.inputs, op.scores.shape[1]);
+  const Checker check(op, context);
+  ScoreParams params = resolve(check, op.inputs, op.scores.shape[1]);
+  check.require(!op.inputs.page_table || !op.ends, "ends is for contiguous keys");
+  params.extents.ends = op.ends;
   params.scores = Rows::of(op.scores);
   if (params.rows > 0 && params.extents.max_length > 0) launch_on(context, params);
 }

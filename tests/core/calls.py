@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 import csakit
 from tests.compress.layer import Layer
 from tests.core.harness import Workspace, ints, moved
+from tests.dropin import calls as dropin
 from tests.reference.compare import expect_same
 from tests.reference.rows import random_freqs
 from tests.select.cases import Scoring
@@ -111,6 +112,7 @@ _MAKERS = {
     "decode_step-short": lambda device: _step(device, None, 300),
     "decode_step-long": lambda device: _step(device, None, 9000),
     "decode_step-prefill": lambda device: _step(device, [5, 2, 3], 300),
+    **dropin.MAKERS,
 }
 CALLS = list(_MAKERS)
 

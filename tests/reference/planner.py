@@ -48,7 +48,7 @@ class Planner:
         place = int(self.full_to_state[self.req_to_token[slot, t]])
         return place // self.window_page_size * self._ring + place % self._ring
 
-    def _pages(self, slot, t):
+    def pages(self, slot, t):
         return [self.state_row(slot, max(position, 0)) // self.ratio for position in (t - self.ratio, t)]
 
     def decode(self, seq_lens, slots):
@@ -57,7 +57,7 @@ class Planner:
                 return DECODE_PADDING
             if self.online:
                 return length, slot + self.slot_offset, slot + self.slot_offset, -1
-            return length, self.state_row(slot, length - 1), *self._pages(slot, length - 1)
+            return length, self.state_row(slot, length - 1), *self.pages(slot, length - 1)
 
         return [record(length, slot) for length, slot in zip(seq_lens, slots, strict=True)]
 
@@ -78,7 +78,7 @@ class Planner:
                 continue
             if closes:
                 earlier = max(window - 1 - j, 0)
-                events.append(event(t + 1, row, earlier, *(self._pages(slot, t) if earlier else (-1, request))))
+                events.append(event(t + 1, row, earlier, *(self.pages(slot, t) if earlier else (-1, request))))
             page_tail = self._paged and t % self.window_page_size >= self.window_page_size - 4
             if page_tail or t >= min(first_needed(length, self.ratio), length - undo):
                 writes.append((row, self.state_row(slot, t)))
