@@ -26,7 +26,7 @@ run: build
 
 test lint: NATIVE_TESTS := 1
 
-test: .venv/group-test build
+test: .venv/group-test .venv/sglang/installed build
 	ctest --test-dir build/python --output-on-failure --no-tests=ignore
 	pytest $(ARGS)
 
@@ -65,4 +65,10 @@ $(BIN)/uv:
 # In a folder of its own, because torch pins other versions of the same packages.
 .venv/nvcc/installed: | $(BIN)/uv
 	$(INSTALL) --target .venv/nvcc --group nvcc
+	touch $@
+
+# In a folder that only the plugin's tests put on their path, so that nothing else takes it for a working SGLang.
+.venv/sglang/installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --target .venv/sglang --group sglang-imports
+	$(INSTALL) --target .venv/sglang --group sglang --no-deps
 	touch $@

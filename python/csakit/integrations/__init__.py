@@ -1,0 +1,1 @@
+"""csakit inside other packages."""
