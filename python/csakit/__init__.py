@@ -7,9 +7,11 @@ from csakit.layer.rotary import rotary_table
 from csakit.ops.compress import Branch, compress
 from csakit.ops.formats import new_cache, new_state, page_bytes
 from csakit.ops.library import backend, backends, workspace
+from csakit.ops.moe import Routes, hash_route, mask_routes, prepare_dispatch, swiglu
 from csakit.ops.plan import Plan, accept_drafts, plan_decode, plan_prefill
 from csakit.ops.select import Queries, index_scores, index_topk, prepare_queries, topk
 from csakit.ops.step import decode_step
+from csakit.ops.token import copy_entries, norm_rope, rope, store_entries
 
 __version__ = version("csakit")
 
@@ -18,20 +20,29 @@ __all__ = [
     "Compressor",
     "Plan",
     "Queries",
+    "Routes",
     "accept_drafts",
     "backend",
     "backends",
     "compress",
+    "copy_entries",
     "decode_step",
+    "hash_route",
     "index_scores",
     "index_topk",
+    "mask_routes",
     "new_cache",
     "new_state",
+    "norm_rope",
     "page_bytes",
     "plan_decode",
     "plan_prefill",
+    "prepare_dispatch",
     "prepare_queries",
+    "rope",
     "rotary_table",
+    "store_entries",
+    "swiglu",
     "topk",
     "workspace",
 ]

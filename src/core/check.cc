@@ -71,6 +71,11 @@ void Checker::require_range(const char* name, int64_t value, int64_t low, int64_
   require(low <= value && value <= high, name, " must be between ", low, " and ", high, ", but is ", value);
 }
 
+void Checker::require_countable(const char* jobs, int64_t rows, int64_t columns) const {
+  require(columns <= INT32_MAX && (columns == 0 || rows <= INT32_MAX / columns), "a call takes fewer than 2^31 ", jobs,
+          ", but this one has ", rows, " times ", columns);
+}
+
 int Checker::require_power_of_two(ArgumentName name, int64_t value) const {
   const auto bits = static_cast<uint64_t>(value);
   require(std::has_single_bit(bits) && bits <= (1U << 20), name, " must be a power of two up to 2^20, but is ", value);

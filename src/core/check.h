@@ -42,6 +42,8 @@ class Checker : public description::Visitor<Checker> {
   }
 
   void require_range(const char* name, int64_t value, int64_t low, int64_t high) const;
+  /// Kernels number the elements of a `[rows, columns]` array of jobs in 32 bits.
+  void require_countable(const char* jobs, int64_t rows, int64_t columns) const;
   /// Returns log2 of the value.
   [[nodiscard]] int require_power_of_two(ArgumentName name, int64_t value) const;
   void require_aligned(ArgumentName name, const Tensor& tensor, int bytes) const;

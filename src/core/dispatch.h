@@ -23,7 +23,7 @@ constexpr bool is_built(Backend backend) {
 
 /// How a GPU kernel follows the one before it in the stream.
 enum class Order : uint8_t {
-  /// It touches no argument until that kernel has finished.
+  /// It writes nothing, and trusts nothing that it reads, until that kernel has finished.
   kAfter,
   /// That kernel belongs to the same call and has itself waited, so this one starts at once. It waits only before it
   /// needs that kernel's results, and in any case before it ends.

@@ -20,6 +20,17 @@ struct Ints {
   CSAKIT_HD int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i * stride] : static_cast<const int32_t*>(data)[i * stride];
   }
+  /// The same element without a branch, at whose end a GPU thread would wait for the load.
+  CSAKIT_HD int64_t unbranched(int64_t i) const {
+#ifdef __CUDA_ARCH__
+    const int32_t* words = static_cast<const int32_t*>(data) + i * (wide ? 2 * stride : stride);
+    const int32_t low = words[0];
+    const int32_t last = words[wide ? 1 : 0];
+    return int64_t{last >> (wide ? 0 : 31)} << 32 | static_cast<uint32_t>(low);
+#else
+    return (*this)[i];
+#endif
+  }
   CSAKIT_HD int64_t value_or(int64_t i, int64_t fallback) const { return data != nullptr ? (*this)[i] : fallback; }
   /// Writes to an int32 vector, if there is one.
   CSAKIT_HD void set(int64_t i, int32_t value) const {

@@ -5,6 +5,8 @@
 // `Usual::fix(parameters, fix)` that calls `fix(field, value)` for each. Its source stays general.
 #pragma once
 
+#include <type_traits>
+
 #include "core/views.h"
 #include "cuda/ptx.cuh"
 
@@ -26,6 +28,13 @@ bool is_usual(const Parameters& parameters) {
   bool usual = true;
   Usual::fix(parameters, [&](const auto& field, auto value) { usual = usual && field == value; });
   return usual;
+}
+
+/// Calls `body.template operator()<Usual>()` for the first of the lists that fits the parameters, or for `AnyOptions`.
+template <class Usual = AnyOptions, class... Others>
+void with_usual(const auto& parameters, const auto& body) {
+  if (is_usual<Usual>(parameters)) return body.template operator()<Usual>();
+  if constexpr (!std::is_same_v<Usual, AnyOptions>) with_usual<Others...>(parameters, body);
 }
 
 /// The same parameters, with the usual options as constants.

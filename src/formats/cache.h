@@ -60,6 +60,15 @@ CSAKIT_HD Words<N / 4> e4m3_codes(const float* values, float factor) {
   return words;
 }
 
+/// The same, but NaN gets its own code, which is one more than that of +448.
+template <int N>
+CSAKIT_HD Words<N / 4> e4m3_codes_or_nan(const float* values, float factor) {
+  Words<N / 4> words = e4m3_codes<N>(values, factor);
+  CSAKIT_UNROLL
+  for (int i = 0; i < N; ++i) words.at[i / 4] |= std::isnan(values[i]) ? 1U << (i % 4 * 8) : 0U;
+  return words;
+}
+
 /// One lane's N channels of an indexer key or query, coded.
 template <Format F, int N>
 struct IndexCodes {
@@ -153,7 +162,7 @@ CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntr
   }
   CSAKIT_UNROLL
   for (int offset = 0; offset < N; offset += kSpan) {
-    const uint32_t exponent = ue8m0_above(row.template group_amax<kGroup>(offset) / kE4m3Max);
+    const uint32_t exponent = e4m3_exponent(row.template group_amax<kGroup>(offset));
     const int channel = row.first + offset;
     if (channel < kCoded) {
       e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(data + channel);

@@ -30,6 +30,9 @@ CSAKIT_HD float power_of_two(uint32_t exponent) { return bits_as<float>(exponent
 /// The UE8M0 code of the smallest power of two that is at least `value`, which is positive.
 CSAKIT_HD uint32_t ue8m0_above(float value) { return (bits_as<uint32_t>(value) + 0x7FFFFFU) >> 23; }
 
+/// `ue8m0_above(amax / 448)` without the division, for a finite amax of at least 2^-117. 448 is 1.75 * 2^8.
+CSAKIT_HD uint32_t e4m3_exponent(float amax) { return ((bits_as<uint32_t>(amax) + 0x1FFFFFU) >> 23) - 8; }
+
 CSAKIT_HD float from_bf16(uint32_t code) { return bits_as<float>(code << 16); }
 
 /// Rounds to nearest even. NaN becomes 0x7FFF.

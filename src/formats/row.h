@@ -55,6 +55,17 @@ struct Words {
     memcpy(address, at, sizeof(at));
 #endif
   }
+
+  /// To an address that would suit `load`.
+  CSAKIT_HD void store_aligned(void* address) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (Count == 2) {
+      *static_cast<uint2*>(address) = {at[0], at[1]};
+      return;
+    }
+#endif
+    store(address);
+  }
 };
 
 /// N floats of any floating dtype, as memory holds them. Unpacking is a step of its own, because a GPU thread stalls at
@@ -179,15 +190,20 @@ struct Row {
     }
   }
 
+  /// What RMSNorm multiplies `count` channels by, if this row adds up to the sum of their squares.
+  CSAKIT_HD float norm_factor(int count, float eps) const {
+    float sum = tree_sum(v);
+    CSAKIT_UNROLL
+    for (int distance = 1; distance < kLanes; distance *= 2) sum += partner_value(sum, distance);
+    return 1.0F / sqrtf(sum / static_cast<float>(count) + eps);
+  }
+
   /// RMSNorm with a weight.
   CSAKIT_HD void normalize(const Row& weight, float eps) {
-    float sums[N];
+    Row squares;
     CSAKIT_UNROLL
-    for (int i = 0; i < N; ++i) sums[i] = v[i] * v[i];
-    sums[0] = tree_sum(sums);
-    CSAKIT_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) sums[0] += partner_value(sums[0], distance);
-    const float factor = 1.0F / sqrtf(sums[0] / Width + eps);
+    for (int i = 0; i < N; ++i) squares.v[i] = v[i] * v[i];
+    const float factor = squares.norm_factor(Width, eps);
     CSAKIT_UNROLL
     for (int i = 0; i < N; ++i) v[i] = v[i] * factor * weight.v[i];
   }
@@ -234,11 +250,11 @@ struct Row {
   }
 
   /// The largest magnitude in the group of `Group` channels that starts at `v[offset]` or contains this lane. It
-  /// ignores NaN and lies between 1e-4 and the largest finite value, so every group has a usable scale.
+  /// ignores NaN and lies between `least` and the largest finite value, so every group has a usable scale.
   template <int Group>
-  CSAKIT_HD float group_amax(int offset) const {
+  CSAKIT_HD float group_amax(int offset, float least = 1e-4F) const {
     constexpr uint32_t kInfinity = 0x7F800000U;
-    auto amax = bits_as<uint32_t>(1e-4F);
+    auto amax = bits_as<uint32_t>(least);
     CSAKIT_UNROLL
     for (int i = 0; i < lesser(N, Group); ++i) {
 #ifdef __CUDA_ARCH__

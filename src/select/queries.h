@@ -7,6 +7,7 @@
 #include "core/dispatch.h"
 #include "core/views.h"
 #include "csakit/select.h"
+#include "formats/angles.h"
 #include "formats/cache.h"
 #include "formats/row.h"
 
@@ -17,6 +18,12 @@ template <Format F, int N>
 struct QueryHead {
   IndexCodes<F, N> codes;
   float weight = 0;
+};
+
+template <int N>
+struct RawHead {
+  PackedFloats<N> values;
+  PackedFloats<1> weight;
 };
 
 struct Queries {
@@ -47,17 +54,27 @@ struct Queries {
 
   template <Format F, int N, class Meanwhile = Nothing>
   CSAKIT_HD QueryHead<F, N> prepare(int64_t token, int index, int lane = 0, const Meanwhile& meanwhile = {}) const {
-    using Head = Row<kIndexWidth, N>;
     const int64_t position = positions[token];
-    const auto packed = PackedFloats<N>::load(values.row(token, index), values.dtype, lane * N);
-    const auto packed_weight = PackedFloats<1>::load(weights.row(token), weights.dtype, index);
-    const auto angles = Head::load_angles(rope.at(position), lane);
+    const RawHead<N> loaded = load_raw<N>(token, index, lane);
+    const auto angles = Row<kIndexWidth, N>::load_angles(rope.at(position), lane);
     meanwhile();
-    Head row;
+    return finish<F>(loaded, angles, lane);
+  }
+
+  template <int N>
+  CSAKIT_HD RawHead<N> load_raw(int64_t token, int index, int lane) const {
+    return {PackedFloats<N>::load(values.row(token, index), values.dtype, lane * N),
+            PackedFloats<1>::load(weights.row(token), weights.dtype, index)};
+  }
+
+  template <Format F, int N>
+  CSAKIT_HD QueryHead<F, N> finish(const RawHead<N>& loaded, const typename Row<kIndexWidth, N>::Angles& angles,
+                                   int lane) const {
+    Row<kIndexWidth, N> row;
     row.first = lane * N;
     float weight = 0;
-    packed.unpack(row.v);
-    packed_weight.unpack(&weight);
+    loaded.values.unpack(row.v);
+    loaded.weight.unpack(&weight);
     row.rotate(angles);
     if constexpr (F == Format::kFp4) row.round_to(values.dtype);
     if (hadamard) row.hadamard();
@@ -73,12 +90,14 @@ struct PrepareParams {
   Rows codes, code_scales, head_weights;
   int64_t tokens = 0;
 
-  /// Prepares a head and, if `store`, writes it. Every lane of the head calls.
+  /// Prepares a head and, if `store`, writes it. Every lane of the head calls. `guess` is as for `TokenAngles`.
   template <Format F, int N>
-  CSAKIT_HD void prepare_head(int64_t token, int index, int lane = 0, bool store = true) const {
-    const QueryHead<F, N> head = queries.prepare<F, N>(token, index, lane);
+  CSAKIT_HD void prepare_head(int64_t token, int index, int64_t guess, int lane = 0, bool store = true) const {
+    const RawHead<N> loaded = queries.load_raw<N>(token, index, lane);
+    const TokenAngles<Row<kIndexWidth, N>> angles(queries.rope, queries.positions, token, guess, lane);
+    const QueryHead<F, N> head = queries.finish<F>(loaded, angles.get(), lane);
     if (!store) return;
-    head.codes.words.store(codes.row(token, index) + lane * IndexCodes<F, N>::kBytes);
+    head.codes.words.store_aligned(codes.row(token, index) + lane * IndexCodes<F, N>::kBytes);
     if (lane != 0) return;
     if constexpr (F == Format::kFp4) code_scales.row<uint32_t>(token)[index] = head.codes.scale;
     head_weights.row<float>(token)[index] = head.weight;

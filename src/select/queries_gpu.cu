@@ -1,34 +1,47 @@
-// Maths:   RoPE, the Hadamard transform and quantisation of each head, as `Queries::prepare` has them.
-// Traffic: 256 B read and 68 to 260 B written per bf16 head; bound by memory.
-// Threads: eight lanes per head.
-#include "cuda/ptx.cuh"
+// Maths:   RoPE, the Hadamard transform and quantisation of each head, as `Queries::finish` has them.
+// Traffic: 256 B read and 68 to 260 B written per bf16 head; bound by memory, or by latency for few tokens.
+// Threads: eight lanes per head, which takes the fewest shuffles, or sixteen for a shorter chain while SMs are idle.
+#include "cuda/items.cuh"
+#include "cuda/usual.cuh"
 #include "select/queries.h"
 
 namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kLanes = 8;
+constexpr int kFewHeads = 4096;
 
-template <Format F>
-__global__ void __launch_bounds__(kThreads) prepare_queries_kernel(const __grid_constant__ PrepareParams params) {
-  const auto heads = static_cast<uint32_t>(params.queries.heads);
-  const auto count = static_cast<uint32_t>(params.tokens * heads);
-  const uint32_t wanted = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-  // Lanes past the end still take part in the warp's shuffles.
-  const uint32_t head = lesser(wanted, count - 1);
+struct UsualQueries {
+  CSAKIT_HD static void fix(auto& params, const auto& fix) {
+    fix(params.queries.values.dtype, DType::kBf16), fix(params.queries.weights.dtype, DType::kBf16);
+    fix(params.queries.heads, 64), fix(params.queries.hadamard, true);
+  }
+};
+
+template <Format F, int Lanes, class Usual>
+__global__ void __launch_bounds__(kThreads) prepare_queries_kernel(const __grid_constant__ PrepareParams given) {
+  const PrepareParams params = assuming<Usual>(given);
+  const Item head = Items<kThreads, Lanes>::mine(params.tokens, params.queries.heads);
+  const int64_t guess = params.queries.positions.unbranched(head.row);
   follow_previous();
-  params.prepare_head<F, kIndexWidth / kLanes>(head / heads, static_cast<int>(head % heads), lane_index() % kLanes,
-                                               wanted < count);
+  params.prepare_head<F, kIndexWidth / Lanes>(head.row, head.column, guess, head.lane, head.real);
+}
+
+template <Format F, int Lanes, class Usual>
+void launch_with(const PrepareParams& params, const Context& context) {
+  const Grid grid = Items<kThreads, Lanes>::grid(params.tokens, params.queries.heads);
+  launch_kernel(prepare_queries_kernel<F, Lanes, Usual>, grid, context, params);
 }
 
 }  // namespace
 
 template <>
 void launch<kTarget>(const PrepareParams& params, const Context& context) {
-  const int64_t blocks = ceil_div<int64_t>(params.tokens * params.queries.heads, kThreads / kLanes);
-  with_format(params.queries.format,
-              [&]<Format F>() { launch_kernel(prepare_queries_kernel<F>, {blocks, kThreads}, context, params); });
+  with_format(params.queries.format, [&]<Format F>() {
+    if (!is_usual<UsualQueries>(params)) return launch_with<F, 8, AnyOptions>(params, context);
+    if (params.tokens * params.queries.heads <= kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
+    launch_with<F, 8, UsualQueries>(params, context);
+  });
 }
 
 }  // namespace csakit

@@ -95,6 +95,45 @@ def _step(device, new_lens, keys):
     return lambda: layer.decode_step(step, layer.outputs(step), Workspace(4 << 20, device))
 
 
+def _rope(device):
+    q, k, positions = torch.randn(3, 5, 72).bfloat16(), torch.randn(3, 2, 72).bfloat16(), ints([3, 1, 4])
+    return lambda: csakit.rope(q.to(device), positions.to(device), random_freqs(5).to(device), k=k.to(device))
+
+
+def _norm_rope(device):
+    inputs = {"heads": torch.randn(3, 5, 512).bfloat16(), "weight": torch.randn(512).bfloat16()}
+    return lambda: csakit.norm_rope(**moved(inputs | {"positions": ints([3, 1, 4]), "freqs": random_freqs(5)}, device))
+
+
+def _store(device):
+    inputs = {"rows": torch.randn(3, 512).bfloat16(), "weight": torch.randn(512).bfloat16(), "freqs": random_freqs(5)}
+    inputs.update(cache=csakit.new_cache(2, 512), locations=ints([70, -1, 3]), positions=ints([3, 1, 4]))
+    return lambda: csakit.store_entries(**moved(inputs, device))
+
+
+def _hash_route(device):
+    inputs = torch.randn(3, 20), ints([3, 1, 4]), torch.randint(20, (5, 6), dtype=torch.int32)
+    return lambda: csakit.hash_route(*(tensor.to(device) for tensor in inputs), shared_experts=1)
+
+
+def _swiglu(device, quantized):
+    options = {"counts": ints([2, 0, 3]), "scales": torch.zeros(3, 4, 2)} if quantized else {}
+    rows = torch.randn(3 if quantized else 1, 4, 512).bfloat16()
+    return lambda: csakit.swiglu(rows.to(device), limit=1.5, **moved(options, device))
+
+
+def _dispatch(device):
+    def zeros(dtype, *shape):
+        return torch.zeros(shape, device=device).to(dtype)
+
+    buffers = zeros(torch.float8_e4m3fn, 5, 256), zeros(torch.int32, 5, 2)
+    routes = csakit.Routes(torch.rand(3, 6).to(device), torch.randint(9, (3, 6), dtype=torch.int32).to(device))
+    routes_out = csakit.Routes(zeros(torch.float32, 5, 6), zeros(torch.int64, 5, 6))
+    options = {"count": ints([2]).to(device), "tiled_scales": zeros(torch.int32, 2, 128), "tile_rows": 8}
+    hidden = torch.randn(3, 256).bfloat16().to(device)
+    return lambda: csakit.prepare_dispatch(hidden, *buffers, routes, routes_out, **options)
+
+
 _MAKERS = {
     "plan-decode": lambda device: _plan(device, None),
     "plan-prefill": lambda device: _plan(device, [9, 2, 4]),
@@ -113,6 +152,14 @@ _MAKERS = {
     "decode_step-long": lambda device: _step(device, None, 9000),
     "decode_step-prefill": lambda device: _step(device, [5, 2, 3], 300),
     **dropin.MAKERS,
+    "rope": _rope,
+    "norm_rope": _norm_rope,
+    "store_entries": _store,
+    "hash_route": _hash_route,
+    "mask_routes": lambda device: lambda: csakit.mask_routes(ints([[1, 2]] * 3).to(device), ints([2]).to(device)),
+    "swiglu-plain": lambda device: _swiglu(device, False),
+    "swiglu-quantized": lambda device: _swiglu(device, True),
+    "prepare_dispatch": _dispatch,
 }
 CALLS = list(_MAKERS)
 

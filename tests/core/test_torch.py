@@ -21,7 +21,10 @@ def compiled(function):
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if not name.endswith(("-long", "-contiguous"))])
-def test_opcheck(name):
+def test_opcheck(name, monkeypatch):
+    # It finds mutations with allclose, which torch lacks for FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     call = record(name, CPU)
     results = torch.library.opcheck(call.operator, (), call.arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -1,0 +1,99 @@
+// The experts' activation, for host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dispatch.h"
+#include "core/views.h"
+#include "moe/groups.h"
+
+namespace csakit {
+
+/// The length of the runs of gates and ups in an interleaved row.
+inline constexpr int kRun = 8;
+
+struct SwigluParams {
+  Rows input, output;
+  GroupScales scales;
+  int64_t expert_scale_stride = 0;
+  Ints counts;
+  int experts = 0, rows = 0, width = 0;
+  int group_size = 0;
+  float limit = 0;
+  bool limited = false, interleaved = false, power_of_two = false, rounds = false;
+
+  CSAKIT_HD int rows_of(int expert) const {
+    return static_cast<int>(clamped<int64_t>(counts.value_or(expert, rows), 0, rows));
+  }
+
+  /// N outputs from `column` on. `Math` has the back end's `silu` and `reciprocal`.
+  template <int N, class Math>
+  CSAKIT_HD void write_plain(int64_t expert, int64_t row, int column) const {
+    const auto values = activate<N, N, Math>(expert, row, column);
+    store_floats<N>(output.row(expert, row), input.dtype, column, values.v);
+  }
+
+  /// The same, quantised. Every lane of the group calls.
+  template <int Group, int N, class Math>
+  CSAKIT_HD void write_coded(int64_t expert, int64_t row, int column, bool real = true) const {
+    auto values = activate<Group, N, Math>(expert, row, column);
+    if (rounds) values.round_to(DType::kBf16);
+    const float amax = values.template group_amax<Group>(0, kLeastAmax);
+    GroupScale group = GroupScale::power_of_two_for(amax);
+    if (!power_of_two) {
+      group.scale = amax * (1 / kE4m3Max);
+      // Products of bf16 values often tie between two codes, so the factor is made as SGLang's is.
+      group.factor = rounds ? kE4m3Max * Math::reciprocal(amax) : Math::reciprocal(group.scale);
+    }
+    if (!real) return;
+    const auto codes = rounds ? e4m3_codes_or_nan<N>(values.v, group.factor) : e4m3_codes<N>(values.v, group.factor);
+    codes.store_aligned(output.row(expert, row) + column);
+    const auto place = static_cast<uint32_t>(column);
+    if (place % Group == 0) scales.write(row, place / Group, group.scale, expert * expert_scale_stride);
+  }
+
+ private:
+  template <int Group, int N, class Math>
+  CSAKIT_HD Row<Group, N> activate(int64_t expert, int64_t row, int column) const {
+    const uint8_t* source = input.row(expert, row);
+    auto gates = load<Group, N>(source, interleaved ? 2 * column : column);
+    auto ups = load<Group, N>(source, interleaved ? 2 * column + kRun : column + width);
+    if (limited) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < N; ++i) {
+        gates.v[i] = at_most(gates.v[i], limit);
+        ups.v[i] = at_most(-at_most(-ups.v[i], limit), limit);
+      }
+    }
+    Math::silu(gates.v);
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; ++i) gates.v[i] *= ups.v[i];
+    return gates;
+  }
+
+  template <int Group, int N>
+  CSAKIT_HD Row<Group, N> load(const uint8_t* source, int first) const {
+    Row<Group, N> values;
+    if (N > kRun && interleaved) {
+      for (int i = 0; i < N; i += kRun) load_floats<kRun>(source, input.dtype, first + 2 * i, values.v + i);
+    } else {
+      load_floats<N>(source, input.dtype, first, values.v);
+    }
+    if (input.dtype != DType::kBf16) values.round_to(DType::kBf16);
+    return values;
+  }
+
+  /// NaN gives the bound.
+  CSAKIT_HD static float at_most(float value, float bound) {
+#ifdef __CUDA_ARCH__
+    return fminf(value, bound);
+#else
+    return value < bound ? value : bound;
+#endif
+  }
+};
+
+template <Backend B>
+void launch(const SwigluParams& params, const Context& context);
+
+}  // namespace csakit

@@ -1,0 +1,65 @@
+// Maths:   `RopeParams::rotate` and `NormRopeParams::process`.
+// Traffic: each channel that changes is read and written once; bound by memory, or by latency for few tokens.
+// Threads: eight channels to a lane, so a bf16 access is 16 bytes and a warp's are adjacent. RoPE takes eight lanes a
+// head, and the norm a warp.
+#include "cuda/items.cuh"
+#include "cuda/usual.cuh"
+#include "token/heads.h"
+
+namespace csakit {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kChannels = 8;
+using RopeItems = Items<kThreads, kRopeWidth / kChannels>;
+using NormItems = Items<kThreads, 32>;
+
+struct UsualRope {
+  CSAKIT_HD static void fix(auto& params, const auto& fix) {
+    fix(params.q.dtype, DType::kBf16), fix(params.aligned, true);
+  }
+};
+
+template <bool Normalizes, bool Weighted>
+struct UsualNorm {
+  CSAKIT_HD static void fix(auto& params, const auto& fix) {
+    fix(params.input.dtype, DType::kBf16), fix(params.output.dtype, DType::kBf16), fix(params.width, kEntryWidth);
+    fix(params.normalizes, Normalizes), fix(params.weighted, Weighted);
+    if (Weighted) fix(params.weight.dtype, DType::kBf16);
+  }
+};
+
+template <class Usual>
+__global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeParams given) {
+  const RopeParams params = assuming<Usual>(given);
+  const Item head = RopeItems::mine(params.tokens, params.q_heads + params.k_heads);
+  const int64_t guess = params.positions.unbranched(head.row);
+  follow_previous();
+  if (head.real) params.rotate<kChannels>(head.row, head.column, guess, head.lane);
+}
+
+template <class Usual>
+__global__ void __launch_bounds__(kThreads) norm_rope_kernel(const __grid_constant__ NormRopeParams given) {
+  const NormRopeParams params = assuming<Usual>(given);
+  const Item head = NormItems::mine(params.tokens, params.heads);
+  const int64_t guess = params.positions.unbranched(head.row);
+  follow_previous();
+  if (head.real) params.process<32 * kChannels, kChannels>(head.row, head.column, guess, head.lane);
+}
+
+}  // namespace
+
+template <>
+void launch<kTarget>(const RopeParams& params, const Context& context) {
+  const Grid grid = RopeItems::grid(params.tokens, params.q_heads + params.k_heads);
+  with_usual<UsualRope>(params, [&]<class Usual>() { launch_kernel(rope_kernel<Usual>, grid, context, params); });
+}
+
+template <>
+void launch<kTarget>(const NormRopeParams& params, const Context& context) {
+  const Grid grid = NormItems::grid(params.tokens, params.heads);
+  with_usual<UsualNorm<true, false>, UsualNorm<true, true>, UsualNorm<false, false>>(
+      params, [&]<class Usual>() { launch_kernel(norm_rope_kernel<Usual>, grid, context, params); });
+}
+
+}  // namespace csakit

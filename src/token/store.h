@@ -1,0 +1,54 @@
+// From a token's row to cache bytes, for host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dispatch.h"
+#include "core/views.h"
+#include "formats/angles.h"
+#include "formats/cache.h"
+#include "formats/row.h"
+
+namespace csakit {
+
+struct StoreParams {
+  Rows rows, weight;
+  Ints locations, positions;
+  RopeTable rope;
+  Cache cache;
+  int64_t tokens = 0;
+  int width = 0;
+  float eps = 0;
+  bool normalizes = false, rotates = false;
+
+  /// For `TokenAngles`.
+  CSAKIT_HD int64_t guess_position(int64_t token) const { return rotates ? positions.unbranched(token) : 0; }
+
+  /// Every lane of the row calls.
+  template <int Width, int N>
+  CSAKIT_HD void store(int64_t token, int64_t guess, int lane = 0, bool real = true) const {
+    using Entry = Row<Width, N>;
+    const auto packed = PackedFloats<N>::load(rows.row(token), rows.dtype, lane * N);
+    const int64_t location = locations.unbranched(token);
+    PackedFloats<N> packed_weight;
+    TokenAngles<Entry> angles;
+    if (normalizes) packed_weight = PackedFloats<N>::load(weight.data, weight.dtype, lane * N);
+    if (rotates) angles = {rope, positions, token, guess, lane};
+
+    Entry entry;
+    entry.first = lane * N;
+    packed.unpack(entry.v);
+    if (normalizes) {
+      Entry weights;
+      packed_weight.unpack(weights.v);
+      entry.normalize(weights, eps);
+    }
+    if (rotates) entry.rotate(angles.get());
+    store_entry(cache, real ? location : -1, entry);
+  }
+};
+
+template <Backend B>
+void launch(const StoreParams& params, const Context& context);
+
+}  // namespace csakit

@@ -1,0 +1,99 @@
+"""Stores of single tokens' rows into caches."""
+
+import pytest
+import torch
+
+import csakit
+from tests.core.harness import JUNK, WILD, Guarded, filled, ints, moved, spaced
+from tests.reference import tokens
+from tests.reference.cache import KINDS, Layout
+from tests.reference.compare import expect_same
+from tests.reference.rows import random_freqs
+
+PAGES = 3
+every_kind = pytest.mark.parametrize(("format", "width"), KINDS)
+
+
+def stored(device, layout, rows, locations, pages=PAGES, **options):
+    """The entries at the locations that the cache holds. No other byte may change."""
+    __tracebackhide__ = True
+    cache = Guarded((pages, layout.page_bytes), torch.uint8, device, gap=16)
+    options = moved(options, device) | {"format": layout.format, "page_size": layout.page_size}
+    csakit.store_entries(spaced(rows, device, 8, 8), cache.tensor, locations.to(device), **options)
+    got = cache.read("the cache")
+    places = layout.places(locations[(locations >= 0) & (locations < pages * layout.page_size)])
+    entries, got[places] = got[places], JUNK
+    expect_same(got, filled(got.shape, torch.uint8, JUNK), "bytes of no stored entry")
+    return entries
+
+
+def random_rows(count, width, dtype=torch.bfloat16):
+    sizes = 10 ** (9 * torch.rand(count, width // 32, 1) - 6)
+    return (torch.randn(count, width // 32, 32) * sizes).flatten(1).to(dtype)
+
+
+@pytest.mark.sanitize
+@every_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("steps", ["", "norm", "rope", "norm rope"])
+def test_matches_the_reference(device, format, width, dtype, steps):
+    layout, rows = Layout(format, width, 8), random_rows(11, width, dtype)
+    rows[3] = 0
+    options = {"weight": torch.randn(width).to(dtype), "eps": 1e-5} if "norm" in steps else {}
+    if "rope" in steps:
+        options.update(freqs=random_freqs(50), positions=torch.randint(-5, 55, (11,)))
+    entries = stored(device, layout, rows, torch.randperm(PAGES * 8)[:11], **options)
+    layout.expect_coded(entries, tokens.entries(rows, **options), "entries")
+
+
+@every_kind
+@pytest.mark.parametrize("page_size", [1, 2, 64, 256])
+def test_every_place_of_any_page(device, format, width, page_size):
+    layout, rows = Layout(format, width, page_size), random_rows(PAGES * page_size, width)
+    entries = stored(device, layout, rows, torch.randperm(len(rows), dtype=torch.int32))
+    layout.expect_coded(entries, tokens.entries(rows), "entries")
+
+
+@pytest.mark.sanitize
+@every_kind
+@pytest.mark.parametrize("wide", [False, True], ids=["32", "64"])
+def test_a_location_outside_the_cache_stores_nothing(device, format, width, wide):
+    locations = torch.tensor([0, PAGES * 8, 2**32 + 1, 1 - 2**32]) if wide else ints([0, PAGES * 8, *WILD])
+    layout, rows = Layout(format, width, 8), random_rows(len(locations), width)
+    layout.expect_coded(stored(device, layout, rows, locations), tokens.entries(rows[:1]), "the entry at 0")
+
+
+@every_kind
+def test_padding_rows_of_any_bits_may_share_a_location(device, format, width):
+    rows = torch.randint(-(2**15), 2**15, (40, width), dtype=torch.int16).view(torch.bfloat16)
+    rows[7] = random_rows(1, width)
+    layout, locations = Layout(format, width, 8), (torch.arange(40) == 7).int()
+    layout.expect_coded(stored(device, layout, rows, locations)[7:8], tokens.entries(rows[7:8]), "the real entry")
+
+
+def test_fp8_takes_float32_rows_unrounded(device):
+    rows = torch.zeros(1, 512)
+    rows[0, :6] = torch.tensor([3, -1, 0.1, 1.0625, 1.064, -0.0])
+    rows[0, 64], rows[0, 128], rows[0, 192] = 3.5, 3.5000002, 448
+    (entry,) = stored(device, Layout("fp8", 512), rows, ints([5]))
+    assert bytes(entry[:6].tolist()).hex(" ") == "7c f0 55 70 71 80"
+    assert entry[576:].tolist() == [0x78, 0x78, 0x79, 127, 105, 105, 105]
+
+
+def test_fp8_hides_a_nan_that_the_norm_spreads(device):
+    rows = torch.ones(1, 512)
+    rows[0, 9] = torch.nan
+    (entry,) = stored(device, Layout("fp8", 512), rows, ints([0]), weight=torch.ones(512))
+    assert entry[:448].tolist() == [0x7E] * 448
+    assert entry[448:576].clone().view(torch.bfloat16).isnan().all()
+    assert entry[576:].tolist() == [105] * 7
+
+
+def test_a_row_has_the_same_bytes_among_more_than_65535(device):
+    layout, rows, source = Layout("fp4", 128), random_rows(37, 128), torch.randint(37, (70000,))
+    many = stored(device, layout, rows[source], torch.arange(70000), pages=1094)
+    expect_same(many, stored(device, layout, rows, torch.arange(37))[source], "entries")
+
+
+def test_no_rows(device):
+    assert stored(device, Layout("fp8", 512), torch.zeros(0, 512), ints([])).numel() == 0
