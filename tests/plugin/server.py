@@ -1,19 +1,21 @@
 """As much of an SGLang server as runs on a CPU. Only a test's own process imports this.
 
 The loader, the cache pools, the compressor and indexer modules, the batch, the indexer's metadata and the backend's two
-mixins are SGLang's own. The rest of the backend and its metadata are stand-ins.
+mixins are SGLang's own. The rest of the backend and its metadata are stand-ins, and so is DeepGEMM.
 """
 
 import functools
 import logging
 import os
 import pkgutil
+import sys
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import torch
 from sglang.kernels.ops.attention.dsv4 import CompressorDecodePlan, CompressorPrefillPlan
+from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout as KVLayout
 from sglang.srt.configs.deepseek_v4 import DeepSeekV4Config
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsv4.compressor import Compressor
@@ -28,6 +30,7 @@ from sglang.srt.runtime_context import get_context
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import csakit
+from csakit.integrations import sglang as plugin
 from csakit.integrations.sglang.hooks import HOOKS
 from tests.compress.layer import Layer
 from tests.plugin.steps import as_turns, describe
@@ -36,6 +39,34 @@ from tests.select.cases import random_entries
 
 HIDDEN, Q_RANK, TOPK = 64, 32, 512
 TARGETS = {hook.name: hook.target for hook in HOOKS}
+
+
+def _install(name, *functions):
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update({function.__name__: function for function in functions})
+
+
+def uninstall(name):
+    sys.modules[name] = None
+
+
+# The parameters of sgl-deep-gemm 0.1.3, to which tests/peers holds the hooks.
+def fp8_paged_mqa_logits(
+    q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits=False, indices=None
+):
+    raise NotImplementedError
+
+
+def fp8_mqa_logits(q, kv, weights, ks, ke, clean_logits=False, max_seqlen_k=0):
+    raise NotImplementedError
+
+
+_install("deep_gemm", fp8_paged_mqa_logits, fp8_mqa_logits)
+
+
+def unhook(*names):
+    """Before `load`: leaves these functions to SGLang."""
+    plugin.HOOKS = [hook for hook in HOOKS if hook.name not in names]
 
 
 def load(switch):

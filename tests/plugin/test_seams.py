@@ -9,51 +9,10 @@ import torch
 
 from csakit.integrations.sglang import policy
 from csakit.integrations.sglang.calls import Calls
-from tests.reference import indexer
-from tests.reference.cache import Layout
+from tests.plugin.steps import STEPS, select
 from tests.reference.compare import expect_same
 
 CORE, INDEX, SELECT = SEAMS = "forward_core_compressor", "forward_indexer_compressor", "forward_c4_indexer"
-STEPS = [
-    {"mode": "DECODE"},
-    {"mode": "EXTEND", "new_lens": [5, 270, 0]},
-    {"mode": "TARGET_VERIFY", "new_lens": [4, 4, 4], "rows": 16, "drafts": 4},
-    {"mode": "DECODE", "idle": [1]},
-]
-
-
-def expect_picks(attention, codes, weights):
-    """Each row has its best keys, as far as fp32 can tell them apart."""
-    found, core, layout = attention.described, attention.core, Layout("fp8", 128)
-    cache = attention.layer.compressors[1].cache.tensor
-    keys = layout.values(cache[layout.places(torch.arange(len(cache) * 64))])
-    positions = torch.full_like(core.c4_sparse_page_indices, -1)
-    for row, length in enumerate(found.lengths.tolist()):
-        places = indexer.locations(torch.arange(length)[None], found.page_table[row, None], 64)[0]
-        picked = torch.isin(places, core.c4_sparse_page_indices[row])
-        assert picked.sum() == min(length, positions.shape[1])
-        positions[row, : picked.sum()] = picked.nonzero()[:, 0]
-        if not picked.all():
-            query = codes[row].double(), weights[row, :, 0].double()
-            scores = indexer.scores(*query, keys[places], indexer.FP32_SCORE_ERROR)
-            assert scores.high[picked].min() >= scores.low[~picked].max(), f"row {row} lacks one of its best keys"
-    expect_same(core.c4_sparse_page_indices, indexer.locations(positions, found.page_table, 64), "picks")
-    if core.c4_sparse_raw_indices is not None:
-        expect_same(core.c4_sparse_raw_indices, positions, "picked positions")
-
-
-def select(server, attention, **options):
-    """Runs the indexer, checks its picks, and returns the csakit operators that ran."""
-    compute_q, prepared = attention.indexer.compute_q, []
-
-    def spy(*arguments):
-        prepared.extend(compute_q(*arguments))
-        return prepared
-
-    with server.csakit_calls() as calls, mock.patch.object(attention.indexer, "compute_q", spy):
-        attention.call(SELECT, **options)
-    expect_picks(attention, *prepared)
-    return calls
 
 
 @pytest.mark.parametrize(
