@@ -19,6 +19,7 @@ SMALL = [
     rows.select_prefill(16, 1024),
     rows.prepare_queries(3),
     *(rows.topk(2, 1024, name) for name in inputs.DISTRIBUTIONS),
+    rows.compress_apart(64, 5),
 ]
 
 
@@ -73,6 +74,19 @@ def test_the_cpu_peer_makes_the_same_picks(row, monkeypatch):
     case(0)
     theirs = peer_torch.call_for(case)(0).sort().values
     assert theirs.equal(case.out.sort().values.to(theirs.dtype))
+
+
+@on_best_paths
+def test_compressors_apart_write_the_pages_that_the_pair_does(device):
+    caches = []
+    for row in (rows.compress(4, 64, "decode", 5), rows.compress_apart(64, 5)):
+        torch.manual_seed(0)
+        case = row.case(device)
+        case(0)
+        caches.append(case.caches)
+    for together, apart, unused in zip(caches[0][0], *caches[1][:2], strict=True):
+        assert (apart != unused).any()
+        assert (apart != unused).any(1).equal((together != unused).any(1))
 
 
 def test_patterns_choose_rows():

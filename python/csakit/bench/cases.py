@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 
@@ -83,6 +84,39 @@ class Compress(Case):
 
     def _cache(self, compressor: Compressor) -> torch.Tensor:
         return compressor.new_cache(self.table.numel() if self.prefill else self.batch)
+
+
+class CompressApart(Compress):
+    """Both ratio-4 compressors as the SGLang plugin runs them: a call each, on two streams."""
+
+    def __init__(self, layers: int, device: torch.device, hidden_size: int, context: int, batch: int) -> None:
+        super().__init__(layers, device, 4, hidden_size, context, batch, 0)
+        self._workspaces = self.workspace, workspace(device=device)
+        self._both = side_by_side(self._one, device)
+
+    def __call__(self, layer: int) -> None:
+        self._both(layer)
+
+    def _one(self, layer: int, number: int) -> None:
+        main, index = self.branches[layer]
+        branches = (None, index) if number else (main, None)
+        compress(self.hidden[layer], self.plan, *branches, freqs=self.freqs, workspace=self._workspaces[number])
+
+
+def side_by_side(run: Callable[[int, int], None], device: torch.device) -> Callable[[int], None]:
+    """Runs a layer's compressors 0 and 1, on a GPU at the same time."""
+    streams = torch.get_device_module(device)
+    side = streams.Stream(device=device) if device.type == "cuda" else streams.Stream()
+
+    def pair(layer: int) -> None:
+        current = streams.current_stream()
+        side.wait_stream(current)
+        with streams.stream(side):
+            run(layer, 1)
+        run(layer, 0)
+        current.wait_stream(side)
+
+    return pair
 
 
 class Index(Compress):

@@ -32,17 +32,7 @@ def _(case: cases.Compress) -> Call:
     run = _compressors(case)
     if case.ratio != 4:
         return lambda layer: run(layer, 0)
-    side = torch.cuda.Stream()
-
-    def pair(layer: int) -> None:
-        current = torch.cuda.current_stream()
-        side.wait_stream(current)
-        with torch.cuda.stream(side):
-            run(layer, 1)
-        run(layer, 0)
-        current.wait_stream(side)
-
-    return pair
+    return cases.side_by_side(run, case.device)
 
 
 @call_for.register

@@ -58,6 +58,12 @@ def compress(ratio: int, hidden_size: int, step: str, tokens: int) -> Row:
     return Row(name, work, 8 if tokens > 512 else 40, cases.Compress, (ratio, hidden_size, *requests))
 
 
+def compress_apart(hidden_size: int, tokens: int) -> Row:
+    pair = compress(4, hidden_size, "decode", tokens)
+    shape = hidden_size, 4096, tokens
+    return replace(pair, name=pair.name.replace("pair", "apart"), kind=cases.CompressApart, shape=shape)
+
+
 def select_decode(batch: int, keys: int, drafts: int = 1, format: Format = "fp8") -> Row:
     work = _scoring(batch * keys, batch * keys * drafts, format)
     layers = max(4, min(40, (2 << 30) // work.bytes))
@@ -110,6 +116,7 @@ ROWS = [
         for step in _pairs(steps)
         for ratio in (4, 128)
     ),
+    *(compress_apart(4096, tokens) for tokens in (1, 16, 64)),
     *(select_decode(*shape) for shape in _pairs(_DECODES)),
     *(select_prefill(*shape) for shape in _pairs(_PREFILLS)),
     *(topk(*shape) for shape in _pairs(_TOPKS)),
