@@ -12,6 +12,7 @@
 #include <string>
 #include <type_traits>
 
+#include "csakit/attend.h"
 #include "csakit/compress.h"
 #include "csakit/moe.h"
 #include "csakit/select.h"
@@ -197,11 +198,11 @@ ffi::Array<ffi::Any> entry() {
 
 /// Each operator's schema and function.
 ffi::Array<ffi::Any> operators() {
-  return {entry<Plan>(),           entry<Compress>(),       entry<PrepareQueries>(), entry<IndexScores>(),
-          entry<Topk>(),           entry<IndexTopk>(),      entry<DecodeStep>(),     entry<FinishEntries>(),
-          entry<ScheduleScores>(), entry<PlanTopk>(),       entry<Rope>(),           entry<NormRope>(),
-          entry<StoreEntries>(),   entry<CopyEntries>(),    entry<HashRoute>(),      entry<MaskRoutes>(),
-          entry<Swiglu>(),         entry<PrepareDispatch>()};
+  return {entry<Plan>(),          entry<Compress>(),       entry<PrepareQueries>(), entry<IndexScores>(),
+          entry<Topk>(),          entry<IndexTopk>(),      entry<DecodeStep>(),     entry<SparseAttention>(),
+          entry<FinishEntries>(), entry<ScheduleScores>(), entry<PlanTopk>(),       entry<Rope>(),
+          entry<NormRope>(),      entry<StoreEntries>(),   entry<CopyEntries>(),    entry<HashRoute>(),
+          entry<MaskRoutes>(),    entry<Swiglu>(),         entry<PrepareDispatch>()};
 }
 
 ffi::String name_of(Backend backend) { return std::string(names_of(backend).at(static_cast<size_t>(backend))); }

@@ -4,13 +4,14 @@ from importlib.metadata import version
 
 from csakit.layer.compressor import Compressor
 from csakit.layer.rotary import rotary_table
+from csakit.ops.attend import Entries, sparse_attention
 from csakit.ops.compress import Branch, compress
 from csakit.ops.formats import new_cache, new_state, page_bytes
 from csakit.ops.library import backend, backends, workspace
 from csakit.ops.moe import Routes, hash_route, mask_routes, prepare_dispatch, swiglu
 from csakit.ops.plan import Plan, accept_drafts, plan_decode, plan_prefill
 from csakit.ops.select import Queries, index_scores, index_topk, prepare_queries, topk
-from csakit.ops.step import decode_step
+from csakit.ops.step import StepAttention, decode_step
 from csakit.ops.token import copy_entries, norm_rope, rope, store_entries
 
 __version__ = version("csakit")
@@ -18,9 +19,11 @@ __version__ = version("csakit")
 __all__ = [
     "Branch",
     "Compressor",
+    "Entries",
     "Plan",
     "Queries",
     "Routes",
+    "StepAttention",
     "accept_drafts",
     "backend",
     "backends",
@@ -41,6 +44,7 @@ __all__ = [
     "prepare_queries",
     "rope",
     "rotary_table",
+    "sparse_attention",
     "store_entries",
     "swiglu",
     "topk",

@@ -8,7 +8,6 @@ namespace csakit {
 namespace {
 
 constexpr int64_t kMaxHiddenStates = int64_t{1} << 22;
-constexpr int64_t kMaxRowStride = int64_t{1} << 23;
 constexpr int64_t kMaxHiddenSize = int64_t{1} << 20;
 
 /// The state's shape gives the entry's width.
@@ -44,7 +43,7 @@ void resolve_ape(const Checker& check, const Tensor& ape, const char* name, int 
   check.require(by_window || by_position, name, "_ape must have the shape [", ratio, ", ", params.columns() / 2,
                 "] or, in window order, [", window, ", ", params.width, "], but is ", ape);
   params.ape = static_cast<const float*>(ape.data);
-  params.ape_row_stride = static_cast<int>(ape.strides[0]);
+  params.ape_row_stride = ape.strides[0];
   params.ape_half_stride = by_window ? ratio * params.ape_row_stride : params.width;
 }
 
@@ -64,10 +63,6 @@ BranchParams resolve_branch(const Checker& check, const Compress& op, const Bran
       .stores = static_cast<bool>(branch.cache),
       .hadamard = branch.hadamard,
   };
-  for (const int64_t stride : {branch.rows.strides[0], branch.state.strides[1], branch.ape.strides[0]}) {
-    check.require(within(stride, kMaxRowStride), "the rows of ", name, "_rows, _state and _ape must be less than ",
-                  kMaxRowStride, " elements apart, but a stride is ", stride);
-  }
   check_input(check, op, branch, name, params.columns());
   resolve_ape(check, branch.ape, name, static_cast<int>(op.ratio), params);
   check.require(!branch.pooled || branch.pooled.shape[1] == params.width, name, "_pooled must have ", params.width,

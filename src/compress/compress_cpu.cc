@@ -18,7 +18,7 @@ constexpr int kTaskRows = 64;
 
 struct VectorMath {
   CSAKIT_INLINE static Floats max(Floats a, Floats b) { return larger(b, a); }
-  CSAKIT_INLINE static Floats exp(Floats x) { return exp_nonpositive(x); }
+  CSAKIT_INLINE static Floats exp(Floats x) { return exponential(x); }
 };
 
 using Pool = Softmax<Floats, VectorMath>;

@@ -106,7 +106,7 @@ struct BranchParams {
   const float* ape = nullptr;
   const void* norm_weight = nullptr;
   int64_t state_pages = 0;
-  int ape_row_stride = 0, ape_half_stride = 0;
+  int64_t ape_row_stride = 0, ape_half_stride = 0;
   Cache cache;
   int width = 0;
   int halves = 0;  ///< 2 where windows overlap, else 1. A row is this many kv fields, then as many score fields.
@@ -156,6 +156,7 @@ struct CompressParams {
   Rounding rounding = Rounding::kServing;
   Order order = Order::kAfter;
   Share share = Share::kAll;
+  bool beside_scorer = false;  ///< The scorer follows, and should have room to run at the same time.
   bool batch_invariant = false;
 
   /// Whether a GPU streams the weights past the tokens, rather than multiplying tiles.

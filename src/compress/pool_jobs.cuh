@@ -83,10 +83,11 @@ struct Job {
 template <class T>
 struct Slice {
   const T* origin;  ///< `first_channel` of field 0 of `first_row`.
-  int row_stride, field_stride, first_row, first_channel, channel_bits;
+  int64_t row_stride;
+  int field_stride, first_row, first_channel, channel_bits;
 
   CSAKIT_DEVICE const T* at(int row, int field, int channel) const {
-    return origin + int64_t{row - first_row} * row_stride + (field * field_stride + channel - first_channel);
+    return origin + (row - first_row) * row_stride + (field * field_stride + channel - first_channel);
   }
 };
 
@@ -100,7 +101,7 @@ struct Piece {
   /// Replaces the rows that `mask` marks. Row i starts at `halves[i / kRun] + i % kRun * stride`. The addresses are
   /// formed first and the loads do nothing else, so that no branch separates them and they are in flight together.
   template <class T>
-  CSAKIT_DEVICE void load(uint32_t mask, const T* const (&halves)[Halves], int stride, int to_score) {
+  CSAKIT_DEVICE void load(uint32_t mask, const T* const (&halves)[Halves], int64_t stride, int to_score) {
     PackedFloats<N> packed[kPieceRows][2];
     CSAKIT_UNROLL
     for (int i = 0; i < kPieceRows; ++i) {
@@ -135,7 +136,7 @@ struct Piece {
     CSAKIT_UNROLL
     for (int half = 0; half < Halves; ++half) {
       input[half] = slice.at(window.input_row(first + half * kRun), half, channel);
-      const int row = half * branch.ape_half_stride + first * branch.ape_row_stride + channel;
+      const int64_t row = half * branch.ape_half_stride + first * branch.ape_row_stride + channel;
       CSAKIT_UNROLL
       for (int i = half * kRun; i < (half + 1) * kRun; ++i) {
         values[i] = Floats<N>(0);
@@ -151,7 +152,7 @@ struct Piece {
         if (ring[half] == nullptr) old_rows &= ~(((1U << kRun) - 1) << half * kRun);
         ring[half] += half * branch.width + channel;
       }
-      load(old_rows, ring, static_cast<int>(branch.state.inner_stride) / int{sizeof(State)}, Halves * branch.width);
+      load(old_rows, ring, branch.state.inner_stride / int{sizeof(State)}, Halves * branch.width);
     }
     await_rows();
     load(new_rows, input, slice.row_stride, Halves * slice.field_stride);

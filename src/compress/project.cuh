@@ -12,7 +12,8 @@
 namespace csakit {
 namespace {
 
-/// A warp finishes its segment's entries one after another, so only short segments are finished in place.
+/// A warp finishes its segment's entries one after another, so only short segments are finished in place, unless
+/// scoring hides the wait.
 constexpr int kMostFinishedInPlace = 16;
 
 struct Projection {
@@ -31,8 +32,8 @@ struct Projection {
   static Projection of(const CompressParams& params, int tile_rows, int tile_tokens, int split) {
     const int tokens = params.plan.tokens;
     const Segments segments{tile_tokens, split, ceil_div(lesser(tokens, tile_tokens), split)};
-    const bool finishes =
-        params.plan.decode && segments.tokens <= kMostFinishedInPlace && segments.of(tokens - 1) < kCountersPerBranch;
+    const bool finishes = params.plan.decode && (segments.tokens <= kMostFinishedInPlace || params.beside_scorer) &&
+                          segments.of(tokens - 1) < kCountersPerBranch;
     return {params,
             segments,
             columns_of(params) / tile_rows,
@@ -63,10 +64,13 @@ class ProjectionTile {
   static constexpr int kSumStride = Rows + 4;
   static constexpr int kSumBytes = Tokens * kSumStride * 4;
 
+  static constexpr uint32_t kMostTouches = 256;
+
   struct Shared {
     JobList<Tokens> jobs;
     uint32_t spilled[ceil_div(Tokens, 32)];  ///< A bit for each token of the segment.
-    Prefetcher<256> prefetcher;
+    Prefetcher<3 * Tokens> for_entries;
+    Prefetcher<3 * kMostTouches> for_state;
   };
 
   const Projection& projection;
@@ -99,7 +103,7 @@ class ProjectionTile {
     release_next();
   }
   CSAKIT_DEVICE static void end_after_previous() {
-    Prefetcher<256>::drain();
+    drain_copies();
     if ((blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0) wait_for_previous();
   }
 
@@ -116,7 +120,7 @@ class ProjectionTile {
     team.share(end - begin, [&](int i) {
       const Window window = plan.event(begin + i);
       const Write write = plan.write(begin + i);
-      if (window) shared.jobs.add_event(window, begin + i), prefetch_finish(shared, window);
+      if (window) shared.jobs.add_event(window, begin + i), prefetch_finish(shared, i, window);
       if (write) shared.jobs.add_write(plan, write);
     });
   }
@@ -124,18 +128,19 @@ class ProjectionTile {
   /// After a barrier, starts to bring in the state that a decode will pool, while the product runs.
   CSAKIT_DEVICE void prefetch_state(Shared& shared, Team team) const {
     constexpr uint32_t kWindow = window_of(Ratio);
-    constexpr uint32_t kSectors = ceil_div(kChannels, 8);
+    constexpr int kSpacing = Ratio == 4 ? 8 : 32;  // A sector, or a line where the rows are many.
+    constexpr uint32_t kTouches = ceil_div(kChannels, kSpacing);
     const BranchParams& mine = branch();
     if (!projection.params.plan.decode || projection.params.plan.online) return;
     const int size = mine.state.dtype == DType::kF32 ? 4 : 2;
-    team.share(shared.jobs.windows() * kWindow * kSectors, [&](uint32_t task) {
-      const int k = task / kSectors % kWindow;
-      const int channel = first_channel + task % kSectors * 8;
-      shared.prefetcher.touch(mine.ape_row(k) + channel);
-      if (const uint8_t* row = mine.ring_row<uint8_t>(shared.jobs.window(task / kSectors / kWindow).window, k)) {
+    team.share(lesser(shared.jobs.windows() * kWindow * kTouches, kMostTouches), [&](uint32_t task) {
+      const int k = task / kTouches % kWindow;
+      const int channel = first_channel + task % kTouches * kSpacing;
+      shared.for_state.touch(3 * task, mine.ape_row(k) + channel);
+      if (const uint8_t* row = mine.ring_row<uint8_t>(shared.jobs.window(task / kTouches / kWindow).window, k)) {
         const uint8_t* value = row + (mine.half_of(k) * mine.width + channel) * size;
-        shared.prefetcher.touch(value);
-        shared.prefetcher.touch(value + mine.halves * mine.width * size);
+        shared.for_state.touch(3 * task + 1, value);
+        shared.for_state.touch(3 * task + 2, value + mine.halves * mine.width * size);
       }
     });
   }
@@ -180,14 +185,15 @@ class ProjectionTile {
   }
 
   /// Any block may be the one to finish an entry, so between them they bring what it needs into L2.
-  CSAKIT_DEVICE void prefetch_finish(Shared& shared, const Window& window) const {
+  CSAKIT_DEVICE void prefetch_finish(Shared& shared, int token, const Window& window) const {
     if (!projection.finishes || !branch().stores) return;
     const Ints& locations = projection.params.locations;
     const int norm_size = branch().norm_dtype == DType::kF32 ? 4 : 2;
-    shared.prefetcher.touch(projection.params.rope.at(window.seq_len - Ratio) + first_channel % kRopeWidth);
-    shared.prefetcher.touch(static_cast<const uint8_t*>(branch().norm_weight) + first_channel * norm_size);
-    shared.prefetcher.touch(static_cast<const int32_t*>(locations.data) +
-                            (window.last_row * locations.stride << locations.wide));
+    shared.for_entries.touch(3 * token, projection.params.rope.at(window.seq_len - Ratio) + first_channel % kRopeWidth);
+    shared.for_entries.touch(3 * token + 1,
+                             static_cast<const uint8_t*>(branch().norm_weight) + first_channel * norm_size);
+    shared.for_entries.touch(3 * token + 2, static_cast<const int32_t*>(locations.data) +
+                                                (window.last_row * locations.stride << locations.wide));
   }
 
   /// A prefill's records may be in any order, so every block looks at the row of each.

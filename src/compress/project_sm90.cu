@@ -158,8 +158,11 @@ CSAKIT_DEVICE void gather_sums(const Tile& tile, float* sums) {
   }
 }
 
-template <int Ratio, int Tokens>
-__global__ void __launch_bounds__(2 * kRows, Tokens == 256 ? 1 : 2)
+// A lean block has so few registers that it fits beside the scorer's. Its epilogue spills, which scoring hides.
+template <int Ratio, int Tokens, bool Lean>
+__global__ void __launch_bounds__(2 * kRows, Lean            ? 4
+                                             : Tokens == 256 ? 1
+                                                             : 2)
     project_kernel(const __grid_constant__ Projection projection, const __grid_constant__ Sources sources) {
   using Kernel = Product<Ratio, Tokens>;
   __shared__ typename Kernel::Tile::Shared shared;
@@ -191,7 +194,7 @@ __global__ void __launch_bounds__(2 * kRows, Tokens == 256 ? 1 : 2)
   tile.end_after_previous();
 }
 
-template <int Ratio, int Tokens>
+template <int Ratio, int Tokens, bool Lean = false>
 void project(const CompressParams& params, const Context& context) {
   using Kernel = Product<Ratio, Tokens>;
   const int tokens = params.plan.tokens;
@@ -201,7 +204,7 @@ void project(const CompressParams& params, const Context& context) {
   const int steps_per_part = ceil_div(steps, clamped(multiprocessors(context) / tiles, 1, most_parts));
   const int split = ceil_div(steps, steps_per_part);
   // Clusters need not fit the GPU evenly, so two of their blocks must fit a multiprocessor.
-  const int stages = ((split > 1 ? 96 : 192) << 10) / Kernel::kStageBytes;
+  const int stages = ((split > 1 || Lean ? 96 : 192) << 10) / Kernel::kStageBytes;
   const Projection projection = Projection::of(params, kRows, Tokens, split);
   Sources sources{.hidden = tile_map(params.hidden, params.hidden_size, tokens, 1, Tokens / Kernel::kSharing),
                   .weights = {},
@@ -220,7 +223,7 @@ void project(const CompressParams& params, const Context& context) {
                               kTileAlignment + greater(stages * Kernel::kStageBytes, Kernel::Tile::kSumBytes));
   grid.cluster = split;
   grid.cluster_y = Kernel::kSharing;
-  launch_kernel(project_kernel<Ratio, Tokens>, grid, context, projection, sources);
+  launch_kernel(project_kernel<Ratio, Tokens, Lean>, grid, context, projection, sources);
   projection.launch_rest(context);
 }
 
@@ -230,6 +233,8 @@ template <>
 void multiply_tiles<kTarget>(const CompressParams& params, const Context& context) {
   const int tokens = params.plan.tokens;
   const int wide_tiles = Projection::columns_of(params) / kRows * ceil_div(tokens, 256);
+  const int narrow_tiles = Projection::columns_of(params) / kRows * ceil_div(tokens, 64);
+  if (params.beside_scorer && narrow_tiles <= multiprocessors(context)) return project<4, 64, true>(params, context);
   with_ratio(params.plan, [&]<int Ratio>() {
     if (tokens <= 64) return project<Ratio, 64>(params, context);
     if (2 * wide_tiles <= multiprocessors(context)) return project<Ratio, 128>(params, context);

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kMaxThreads) rows_kernel(const __grid_constant
   }
   __syncthreads();
   const Slice<T> slice{branch.rows.row<T>(0),
-                       static_cast<int>(branch.rows.stride) / int{sizeof(T)},
+                       branch.rows.stride / int{sizeof(T)},
                        branch.width,
                        0,
                        0,

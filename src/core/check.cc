@@ -136,4 +136,14 @@ void Checker::bind(std::string_view name, int64_t value, ArgumentName source) {
   sizes_.at(size_count_++) = {name, value, source};
 }
 
+int rows_per_request(const Checker& check, int64_t rows, const Tensor& page_table, const Tensor& requests) {
+  check.require_range("the number of rows", rows, 0, int64_t{1} << 30);
+  check.require(page_table || !requests, "requests needs a page_table");
+  if (requests || !page_table || rows == 0) return INT32_MAX;
+  const int64_t batch = page_table.shape[0];
+  check.require(batch > 0 && rows % batch == 0, "page_table has ", batch, " rows, which does not divide the ", rows,
+                " rows of the call; give requests");
+  return static_cast<int>(rows / batch);
+}
+
 }  // namespace csakit

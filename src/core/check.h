@@ -75,4 +75,7 @@ class Checker : public description::Visitor<Checker> {
   size_t size_count_ = 0;
 };
 
+/// How many rows share each row of the page table, where `requests` does not say.
+int rows_per_request(const Checker& check, int64_t rows, const Tensor& page_table, const Tensor& requests);
+
 }  // namespace csakit

@@ -1,4 +1,4 @@
-// The tile product, which serves projection and scoring.
+// The tile product, which serves projection, scoring and attention.
 //
 // Maths:   sums[i][j] = sum over d of rows[i][d] * columns[j][d], in fp32, for values that bf16 holds exactly. Every
 //          sum runs through d in one order, so its bits do not depend on the tile's shape or on its place there.
@@ -102,6 +102,18 @@ struct Operands {
         for (int part = 0; part < kParts; ++part) {
           panel[place(first, part) + i][vector] = coding.template cell<Cells>(square[i], part);
         }
+      }
+    }
+  }
+
+  /// Fills one vector of a panel from `words_at(w)`, which is word w of each of its columns.
+  template <int Vectors>
+  CSAKIT_INLINE static void pack_words(const auto& words_at, Panel<Vectors>& panel, int vector) {
+    for (int word = 0; word < Words; ++word) {
+      const Bits words = words_at(word);
+      CSAKIT_UNROLLED
+      for (int part = 0; part < kParts; ++part) {
+        panel[place(word - word % kLanes, part) + word % kLanes][vector] = Coding().template cell<Cells>(words, part);
       }
     }
   }

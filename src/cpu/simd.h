@@ -123,8 +123,8 @@ CSAKIT_INLINE uint32_t bits_of(Floats::mask_type mask) {
 #endif
 }
 
-/// e^x for x <= 0, within 2e-7 of its size. It is exactly 1 at 0, is 0 below -87.7, and keeps NaN.
-CSAKIT_INLINE Floats exp_nonpositive(Floats x) {
+/// e^x for x up to 88, within 2e-7 of its size. It is exactly 1 at 0, is 0 below -87.7, and keeps NaN.
+CSAKIT_INLINE Floats exponential(Floats x) {
   // Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
   x = larger(-88.0F, x);
@@ -138,6 +138,16 @@ CSAKIT_INLINE Floats exp_nonpositive(Floats x) {
   series = multiply_add(series, square, multiply_add(rest, 1.0F / 6, 0.5F));
   series = multiply_add(series, square, rest) + 1.0F;
   return series * as_floats(as_bits(shifted) << 23);
+}
+
+/// Two vectors of memory, whose words come from `even` and `odd` in turn.
+CSAKIT_INLINE void store_interleaved(void* address, Bits even, Bits odd) {
+  [&]<int... Lane>(std::integer_sequence<int, Lane...> /*lanes*/) {
+    const RawBits halves[2] = {
+        __builtin_shufflevector(raw(even), raw(odd), (Lane / 2 + Lane % 2 * kLanes)...),
+        __builtin_shufflevector(raw(even), raw(odd), ((kLanes + Lane) / 2 + Lane % 2 * kLanes)...)};
+    memcpy(address, halves, sizeof(halves));
+  }(std::make_integer_sequence<int, kLanes>());
 }
 
 /// Half the lanes of `a` and of `b`, for one step of a transposition. Steps 2 and 1 interleave within groups of four

@@ -23,6 +23,12 @@ CSAKIT_DEVICE void load_matrices(const uint8_t* row, uint32_t (&words)[4]) {
   cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0], words[1], words[2], words[3]);
 }
 
+/// This lane's word of the transpose of an 8x8 matrix of 16-bit values.
+CSAKIT_DEVICE uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 /// sums[16x8] += a[16x16] * b[16x8], in bf16 or f16.
 template <DType Type>
 CSAKIT_DEVICE void warp_mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

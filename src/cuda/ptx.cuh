@@ -5,6 +5,7 @@
 
 #include "core/portable.h"
 #include "cuda/launch.cuh"
+#include "formats/numbers.h"
 
 #define CSAKIT_DEVICE __device__ __forceinline__
 
@@ -99,16 +100,22 @@ CSAKIT_DEVICE void wait_for_copies() {
 
 /// Brings words into L1 without waiting for them, by copying them to shared memory that nothing reads. On an H100 the
 /// prefetch instructions were measured to gain nothing, and a thread would wait for a plain load.
-template <int Threads>
+template <int Slots>
 class Prefetcher {
  public:
-  CSAKIT_DEVICE void touch(const void* word) { copy_async<4>(sink_ + threadIdx.x % Threads, word, true); }
-  /// Call before the block ends.
-  CSAKIT_DEVICE static void drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  /// Each slot serves once, and those past the last do nothing. The rest of the word's line goes as far as L2.
+  CSAKIT_DEVICE void touch(uint32_t slot, const void* word) {
+    if (slot >= Slots) return;
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(sink_ + slot)), "l"(word)
+                 : "memory");
+  }
 
  private:
-  uint32_t sink_[Threads];
+  uint32_t sink_[Slots];
 };
+
+/// Waits for all of this thread's copies. A block that has prefetched calls this before it ends.
+CSAKIT_DEVICE void drain_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Some of a block's threads, which share a list of tasks.
 struct Team {
@@ -126,8 +133,25 @@ struct Team {
 /// A barrier among `Threads` threads, whose warps may reach it at different places in the code.
 template <int Id, int Threads>
 CSAKIT_DEVICE void named_barrier() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
+
+/// A numbered barrier at which some of `Threads` threads only arrive, to release the others.
+template <int Threads>
+struct Handover {
+  uint32_t id;
+
+  CSAKIT_DEVICE Handover operator[](uint32_t stage) const { return {id + stage}; }
+  CSAKIT_DEVICE void arrive() const {
+    __syncwarp();
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
+  }
+  CSAKIT_DEVICE void wait() const {
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
+  }
+};
 
 /// The larger value, or NaN if either is.
 CSAKIT_DEVICE float max_or_nan(float a, float b) {
@@ -137,11 +161,7 @@ CSAKIT_DEVICE float max_or_nan(float a, float b) {
 }
 
 /// e^x to about two units in the last place of x. Results too small to be normal are zero.
-CSAKIT_DEVICE float fast_exp(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950408889634F));
-  return power;
-}
+CSAKIT_DEVICE float fast_exp(float x) { return two_to(x * kLog2E); }
 
 /// Adds one, publishing the writes that precede it and seeing those of earlier arrivals. Wraps to zero at `count`.
 /// Returns whether this was the last arrival.

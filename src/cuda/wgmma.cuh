@@ -13,9 +13,13 @@ namespace {
 
 /// The 32 bytes of every row of an operand tile that one product reads.
 struct TileSlab {
-  uint32_t pieces;  ///< The address of the first row's, in units of 16 bytes.
+  uint32_t pieces;  ///< The address of the first row's, in units of 16 bytes. The high half is for `across`.
 
   CSAKIT_DEVICE static TileSlab at(const uint8_t* address) { return {shared_address(address) >> 4 & 0x3FFFU}; }
+  /// For a transposed operand: 16 whole rows of each of several tiles, which are `tile_stride` bytes apart.
+  CSAKIT_DEVICE static TileSlab across(const uint8_t* address, uint32_t tile_stride) {
+    return {at(address).pieces | tile_stride / 16 << 16};
+  }
   CSAKIT_DEVICE TileSlab operator+(uint32_t bytes) const { return {pieces + bytes / 16}; }
   CSAKIT_DEVICE uint64_t descriptor() const {
     constexpr uint32_t kSwizzle128 = 1U << 30;
@@ -45,6 +49,13 @@ class Wgmma {
     issue<Op>(sums, keep, std::make_index_sequence<N / 2>(), a[0], a[1], a[2], a[3], b.descriptor());
   }
 
+  /// The same, where the rows of the right operand's tiles are the dimension that is summed over.
+  CSAKIT_DEVICE static void add_transposed(Sums& sums, const uint32_t (&a)[4], TileSlab b, bool keep) {
+    using cute::SM90::GMMA::Major;
+    using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape, Major::K, Major::MN>());
+    issue<Op>(sums, keep, std::make_index_sequence<N / 2>(), a[0], a[1], a[2], a[3], b.descriptor());
+  }
+
   CSAKIT_DEVICE static void commit() { cute::warpgroup_commit_batch(); }
 
   /// Waits until at most `Pending` committed batches are in flight.
@@ -69,6 +80,20 @@ class Wgmma {
     Op::fma(operands..., sums[I]..., keep ? ScaleOut::One : ScaleOut::Zero);
   }
 };
+
+/// The reverse of `load_matrices`.
+CSAKIT_DEVICE void store_matrices(uint8_t* row, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+/// Changes the registers of each thread of a warpgroup, which started with `AtLaunch`.
+template <int Count, int AtLaunch>
+CSAKIT_DEVICE void set_registers() {
+  if constexpr (Count > AtLaunch) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  if constexpr (Count < AtLaunch) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 /// Lets the tensor cores see what this thread has stored in shared memory. A barrier must follow.
 CSAKIT_DEVICE void publish_tile() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -12,6 +12,8 @@ namespace csakit {
 
 inline constexpr int kEntryWidth = 512;
 inline constexpr int kIndexWidth = 128;
+/// The channels of a 512-wide FP8 entry that share a scale.
+inline constexpr int kEntryGroup = 64;
 
 /// A page holds the data of all its entries, then their scales.
 struct EntryLayout {
@@ -150,9 +152,8 @@ CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kInde
 /// The same for an attention entry. In FP8, groups of 64 channels share a power of two and the rotary ones stay bf16.
 template <int N>
 CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntryWidth, N>& row) {
-  constexpr int kGroup = 64;
   constexpr int kCoded = kEntryWidth - kRopeWidth;
-  constexpr int kSpan = lesser(N, kGroup);
+  constexpr int kSpan = lesser(N, int{kEntryGroup});
   if (!cache.holds(location)) return;
   const int64_t page = location >> cache.page_shift;
   uint8_t* data = cache.data(page, cache.entry_of(location));
@@ -162,12 +163,12 @@ CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntr
   }
   CSAKIT_UNROLL
   for (int offset = 0; offset < N; offset += kSpan) {
-    const uint32_t exponent = e4m3_exponent(row.template group_amax<kGroup>(offset));
+    const uint32_t exponent = e4m3_exponent(row.template group_amax<kEntryGroup>(offset));
     const int channel = row.first + offset;
     if (channel < kCoded) {
       e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(data + channel);
-      if (channel % kGroup == 0) {
-        cache.scales(page, cache.entry_of(location))[channel / kGroup] = static_cast<uint8_t>(exponent);
+      if (channel % kEntryGroup == 0) {
+        cache.scales(page, cache.entry_of(location))[channel / kEntryGroup] = static_cast<uint8_t>(exponent);
       }
     } else {
       store_floats<kSpan>(data + kCoded, DType::kBf16, channel - kCoded, row.v + offset);

@@ -23,9 +23,20 @@ using HostF16 = _Float16;
 
 inline constexpr float kE4m3Max = 448.0F;
 inline constexpr float kE2m1Max = 6.0F;
+inline constexpr float kLog2E = 1.4426950408889634F;
 
 /// 2^(exponent - 127), for exponents from 1 to 254.
 CSAKIT_HD float power_of_two(uint32_t exponent) { return bits_as<float>(exponent << 23); }
+
+/// 2^x, to two units in the last place. Results too small to be normal may be zero.
+CSAKIT_HD float two_to(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
 
 /// The UE8M0 code of the smallest power of two that is at least `value`, which is positive.
 CSAKIT_HD uint32_t ue8m0_above(float value) { return (bits_as<uint32_t>(value) + 0x7FFFFFU) >> 23; }

@@ -162,6 +162,19 @@ struct RopeTable {
   }
 };
 
+/// RoPE of N adjacent values, by N / 2 cosines and sines. A direction of -1 undoes it.
+template <int N>
+CSAKIT_HD void turn_pairs(float* values, const float* angles, float direction = 1) {
+  CSAKIT_UNROLL
+  for (int i = 0; i < N; i += 2) {
+    const float a = values[i];
+    const float b = values[i + 1];
+    const float sine = direction * angles[i + 1];
+    values[i] = a * angles[i] - b * sine;
+    values[i + 1] = a * sine + b * angles[i];
+  }
+}
+
 template <int Width, int N>
 struct Row {
   static constexpr int kLanes = Width / N;
@@ -225,14 +238,7 @@ struct Row {
   /// Turns the adjacent pairs of the last 64 channels.
   CSAKIT_HD void rotate(const Angles& angles) {
     if (first + N <= Width - kRopeWidth) return;
-    float* pairs = v + (N - Angles::kCount);
-    CSAKIT_UNROLL
-    for (int i = 0; i < Angles::kCount; i += 2) {
-      const float a = pairs[i];
-      const float b = pairs[i + 1];
-      pairs[i] = a * angles.v[i] - b * angles.v[i + 1];
-      pairs[i + 1] = a * angles.v[i + 1] + b * angles.v[i];
-    }
+    turn_pairs<Angles::kCount>(v + (N - Angles::kCount), angles.v);
   }
 
   /// The orthonormal transform in natural order: stages at distances 1, 2, 4 and so on, then one scaling.

@@ -34,7 +34,7 @@ void route_block(const HashParams& params, int64_t first, int tokens) {
   }
   for (int i = 0; i < tokens * routes; i += kLanes) {
     const Floats x = as_floats(load_bits(scores + i, 4 * (tokens * routes - i)));
-    store(scores + i, softplus(larger(0.0F, x), exp_nonpositive(smaller(x, -x))));
+    store(scores + i, softplus(larger(0.0F, x), exponential(smaller(x, -x))));
   }
   for (int i = 0; i < tokens * routes; ++i) scores[i] = params.is_expert(ids[i]) ? sqrtf(scores[i]) : 0;
   for (int token = 0; token < tokens; ++token) {

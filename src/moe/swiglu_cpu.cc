@@ -17,7 +17,7 @@ struct CpuMath {
     for (int i = 0; i < N; i += kLanes) {
       constexpr int kBytes = 4 * lesser(N, kLanes);
       const Floats x = as_floats(load_bits(values + i, kBytes));
-      const Floats power = exp_nonpositive(as_floats(as_bits(x) | 0x80000000U));
+      const Floats power = exponential(as_floats(as_bits(x) | 0x80000000U));
       const RawFloats result = (raw(x) < 0 ? raw(x * power) : raw(x)) / raw(power + 1.0F);
       memcpy(values + i, &result, kBytes);
     }

@@ -42,15 +42,4 @@ struct Extents {
   }
 };
 
-/// How many rows share each row of the page table, where `requests` does not say.
-inline int rows_per_request(const Checker& check, int64_t rows, const Tensor& page_table, const Tensor& requests) {
-  check.require_range("the number of rows", rows, 0, int64_t{1} << 30);
-  check.require(page_table || !requests, "requests needs a page_table");
-  if (requests || !page_table || rows == 0) return INT32_MAX;
-  const int64_t batch = page_table.shape[0];
-  check.require(batch > 0 && rows % batch == 0, "page_table has ", batch, " rows, which does not divide the ", rows,
-                " rows of the call; give requests");
-  return static_cast<int>(rows / batch);
-}
-
 }  // namespace csakit

@@ -66,7 +66,8 @@ __global__ void __maxnreg__(Threads == 512 ? 96 : 80)
   const int length = extent.length;
   // A sector of the table for each thread, so that mapping the picks need not wait for memory.
   const int page = 8 * thread_index();
-  if (page < output.pages.count && page <= length >> output.pages.shift) prefetcher.touch(output.pages.pages + page);
+  if (page < output.pages.count && page <= length >> output.pages.shift)
+    prefetcher.touch(thread_index(), output.pages.pages + page);
   const QuadRow<T> scores(params.row_scores<T>(row, extent), length, params.aligned);
   const QuadRow<T> maxima(params.maxima.row<T>(block_index()), ((scores.end() - 1) >> kMaximaShift) + 1, true);
   // A span is 2^shift scores, and the maxima serve where they are fine enough.
@@ -98,7 +99,7 @@ __global__ void __maxnreg__(Threads == 512 ? 96 : 80)
   for (int column = thread_index(); column < params.columns; column += Threads) {
     output.write(column, [&](int i) { return spans.place(picks[i]) - scores.begin(); });
   }
-  prefetcher.drain();
+  drain_copies();
 }
 
 constexpr int kMaximaThreads = 512;

@@ -1,15 +1,55 @@
 #include "csakit/step.h"
 
+#include <optional>
+
+#include "attend/params.h"
 #include "compress/params.h"
 #include "select/selection.h"
+#include "token/store.h"
 
 namespace csakit {
 namespace {
 
+struct Attention {
+  StoreParams store;
+  AttendParams attend;
+};
+
 struct Step {
   CompressParams compress;
   Selection selection;
+  std::optional<Attention> attention;
 };
+
+std::optional<Attention> resolve_attention(const Checker& check, const DecodeStep& op, const Context& context,
+                                           Arena& arena) {
+  const StepAttention& given = op.attention;
+  if (!given) return {};
+  const Branch& main = op.compress.main;
+  check.require(static_cast<bool>(main.cache), "main_cache is required: attention reads it");
+  check.require<TypeError>(!op.requests || op.requests.dtype == DType::kI32, "with attention, requests must be int32");
+  const StoreEntries store{.rows = given.rows,
+                           .cache = given.cache,
+                           .locations = given.locations,
+                           .weight = given.norm_weight,
+                           .freqs = op.compress.freqs,
+                           .positions = op.raw.positions,
+                           .format = main.format,
+                           .page_size = given.window.page_size,
+                           .eps = op.compress.eps};
+  check.require(main.page_size == op.compress.index.page_size,
+                "with attention, main_page_size must equal index_page_size");
+  const SparseAttention attend{.heads = given.heads,
+                               .window = {given.cache, given.window, main.format},
+                               .compressed = {main.cache, {op.picks.indices, {}, {}, main.page_size}, main.format},
+                               .requests = given.window.page_table ? op.requests : In(),
+                               .freqs = op.compress.freqs,
+                               .positions = op.raw.positions,
+                               .workspace = {},
+                               .eps = op.compress.eps,
+                               .batch_invariant = op.compress.batch_invariant};
+  return Attention{resolve(check, store), resolve(check, attend, context, arena)};
+}
 
 Step resolve(const Checker& check, const DecodeStep& op, const Context& context, Arena& arena) {
   const Branch& index = op.compress.index;
@@ -24,8 +64,11 @@ Step resolve(const Checker& check, const DecodeStep& op, const Context& context,
   inputs.requests = op.requests;
   inputs.page_size = index.page_size;
   const Queries queries = resolve_raw(check, op.raw, op.compress.freqs, index.format, index.hadamard);
+  // Selection comes last, because it takes what is left of the workspace.
+  const auto attention = resolve_attention(check, op, context, arena);
   return {compress,
-          Selection::of(check, resolve(check, inputs, op.picks.max_length, queries), op.picks, context, arena)};
+          Selection::of(check, resolve(check, inputs, op.picks.max_length, queries), op.picks, context, arena),
+          attention};
 }
 
 }  // namespace
@@ -48,14 +91,20 @@ void run(const DecodeStep& op, const Context& context) {
   // With few tokens the main compressor ends beside top-k, which leaves the memory idle.
   const bool split = overlap && compress.branch_count == 2 && compress.streams();
   if (overlap) step.selection.scores.order = Order::kBeside;
+  compress.beside_scorer = overlap;
   if (split) compress.share = Share::kFirst;
-  step.selection.topk.release_early = split;
+  step.selection.topk.release_early = split || (overlap && step.attention);
   launch_on(context, compress);
   step.selection.run(context);
-  if (!split) return;
-  compress.share = Share::kRest;
-  compress.order = Order::kBeside;
-  launch_on(context, compress);
+  if (split) {
+    compress.share = Share::kRest;
+    compress.order = Order::kBeside;
+    launch_on(context, compress);
+  }
+  if (!step.attention) return;
+  if (overlap) step.attention->store.order = Order::kBeside;
+  launch_on(context, step.attention->store);
+  launch_on(context, step.attention->attend);
 }
 
 }  // namespace csakit

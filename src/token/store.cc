@@ -6,8 +6,7 @@
 
 namespace csakit {
 
-void run(const StoreEntries& op, const Context& context) {
-  const Checker check(op, context);
+StoreParams resolve(const Checker& check, const StoreEntries& op) {
   check.require(op.rows.shape[1] == kEntryWidth || op.rows.shape[1] == kIndexWidth,
                 "rows must be 512 or 128 wide, but is ", op.rows);
   check.require(!op.freqs == !op.positions, "freqs and positions must be given together");
@@ -27,9 +26,13 @@ void run(const StoreEntries& op, const Context& context) {
       .normalizes = static_cast<bool>(op.weight),
       .rotates = static_cast<bool>(op.freqs),
   };
-  if (params.tokens == 0) return;
-  check.require(!params.rotates || params.rope.positions > 0, "freqs is empty");
-  launch_on(context, params);
+  check.require(params.tokens == 0 || !params.rotates || params.rope.positions > 0, "freqs is empty");
+  return params;
+}
+
+void run(const StoreEntries& op, const Context& context) {
+  const StoreParams params = resolve(Checker(op, context), op);
+  if (params.tokens > 0) launch_on(context, params);
 }
 
 }  // namespace csakit

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
+#include "core/check.h"
 #include "core/dispatch.h"
 #include "core/views.h"
+#include "csakit/token.h"
 #include "formats/angles.h"
 #include "formats/cache.h"
 #include "formats/row.h"
@@ -20,6 +22,7 @@ struct StoreParams {
   int width = 0;
   float eps = 0;
   bool normalizes = false, rotates = false;
+  Order order = Order::kAfter;
 
   /// For `TokenAngles`.
   CSAKIT_HD int64_t guess_position(int64_t token) const { return rotates ? positions.unbranched(token) : 0; }
@@ -47,6 +50,8 @@ struct StoreParams {
     store_entry(cache, real ? location : -1, entry);
   }
 };
+
+StoreParams resolve(const Checker& check, const StoreEntries& op);
 
 template <Backend B>
 void launch(const StoreParams& params, const Context& context);

@@ -30,8 +30,10 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   const StoreParams params = assuming<Usual>(given);
   const Item token = Items<kThreads, kLanes<Width>>::mine(params.tokens, 1);
   const int64_t guess = params.guess_position(token.row);
-  follow_previous();
+  if (params.order == Order::kAfter) wait_for_previous();
+  release_next();
   params.store<Width, Width / kLanes<Width>>(token.row, guess, token.lane, token.real);
+  if (params.order == Order::kBeside && (blockIdx.x | threadIdx.x) == 0) wait_for_previous();
 }
 
 template <int Width, class... Fused>

@@ -10,6 +10,9 @@ from tests.cli.command import assert_refused, command, on_best_paths
 CPU = torch.device("cpu")
 SMALL = [
     rows.index(5, 4096),
+    rows.core(2, 4096),
+    rows.attend("decode", 2, 8, 64),
+    rows.attend("prefill", 3, 8, 64),
     rows.compress(4, 64, "decode", 5),
     rows.compress(128, 64, "decode", 130),
     rows.compress(4, 64, "prefill", 256),
@@ -34,6 +37,9 @@ def briefly(monkeypatch):
     [
         ("index/1x8192", 7.1),
         ("index/256x32768", 99.3),
+        ("core/16x131072", 32.8),
+        ("attend/decode256/h64k512", 43.1),
+        ("attend/decode64/h128k1024", 24.2),
         ("compress/pair/h4096/decode256", 7.7),
         ("compress/r128/h4096/prefill8192", 85.9),
         ("select/decode/64x32768", 92.3),

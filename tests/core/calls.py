@@ -6,6 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import csakit
+from tests.attend.cases import Attention, Listed
 from tests.compress.layer import Layer
 from tests.core.harness import Workspace, ints, moved
 from tests.dropin import calls as dropin
@@ -134,7 +135,17 @@ def _dispatch(device):
     return lambda: csakit.prepare_dispatch(hidden, *buffers, routes, routes_out, **options)
 
 
+def _attend(device, format, whole):
+    window = Listed.by_table(format, [5, 200, 40], [1, 1, 0], 9, last=128)
+    options = {"normalize": True, "rotate": True, "unrotate": True, "requests": ints([1, 1, 0])}
+    case = Attention(40, window, Listed.by_indices(format, 70, [70, 0, 33]), **options)
+    statistics = {name: torch.zeros(3, 40, device=device) for name in ("lse", "max_logits")}
+    return lambda: csakit.sparse_attention(**case.arguments(device), **statistics, batch_invariant=whole)
+
+
 _MAKERS = {
+    "sparse_attention-split": lambda device: _attend(device, "bf16", False),
+    "sparse_attention-whole": lambda device: _attend(device, "fp8", True),
     "plan-decode": lambda device: _plan(device, None),
     "plan-prefill": lambda device: _plan(device, [9, 2, 4]),
     "compress-rows-decode": lambda device: _compress(device, None),

@@ -16,7 +16,7 @@ from csakit.ops.formats import Format
 from csakit.ops.library import workspace
 from csakit.ops.plan import plan_decode, plan_prefill
 from csakit.ops.select import index_topk, prepare_queries, topk
-from csakit.ops.step import decode_step
+from csakit.ops.step import StepAttention, decode_step
 
 _PAGE_TOKENS = 256
 
@@ -141,6 +141,7 @@ class Index(Compress):
             self.table,
             K,
             freqs=self.freqs,
+            attention=self._attention(layer),
             out=self.out,
             workspace=self.workspace,
         )
@@ -148,7 +149,13 @@ class Index(Compress):
     def _cache(self, compressor: Compressor) -> torch.Tensor:
         if compressor.width == INDEX_WIDTH:
             return inputs.key_cache(self.table.numel(), "fp8", self.device)
+        return self._entry_cache(compressor)
+
+    def _entry_cache(self, compressor: Compressor) -> torch.Tensor:
         return super()._cache(compressor)
+
+    def _attention(self, layer: int) -> StepAttention | None:
+        return None
 
 
 class PagedSelect(Case):

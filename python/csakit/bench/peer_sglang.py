@@ -1,4 +1,4 @@
-"""The peer on a GPU: SGLang 1.0.1's kernels with DeepGEMM's scores, overlapped on streams as its server does."""
+"""The peer on a GPU: SGLang 1.0.1's kernels with DeepGEMM and FlashMLA, overlapped as its server does."""
 
 from collections.abc import Callable
 from functools import singledispatch
@@ -6,10 +6,11 @@ from importlib import import_module
 
 import torch
 
-from csakit.bench import cases
+from csakit.bench import attention, cases, inputs
 from csakit.bench.timing import Call
 from csakit.layer import plain
 from csakit.layer.config import PAGE_SIZE
+from csakit.ops.attend import SCALE, Entries
 from csakit.ops.formats import window_of
 from csakit.ops.select import weight_scale_for
 
@@ -55,6 +56,64 @@ def _(case: cases.Index) -> Call:
         current.wait_stream(for_main)
 
     return step
+
+
+@call_for.register
+def _(case: attention.Core) -> Call:
+    select, side = call_for.dispatch(cases.Index)(case), torch.cuda.Stream()
+    turns, positions = plain.as_turns(case.freqs), case.plan.positions.long()
+    queries, attend = torch.empty_like(case.attentions[0].queries), _decoder()
+    assert select is not None
+
+    def step(layer: int) -> None:
+        given, current = case.attentions[layer], torch.cuda.current_stream()
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            window = given.locations, given.window.cache, given.window.page_size
+            norm_rope.fused_k_norm_rope_flashmla(given.rows, given.norm_weight, 1e-6, turns, positions, *window)
+            norm_rope.fused_q_norm_rope(given.queries, queries, 1e-6, turns, positions)
+        select(layer)
+        current.wait_stream(side)
+        out = attend(queries, given.sink, given.window, Entries(case.caches[layer][0], case.out))
+        norm_rope.fused_rope_inplace(out[..., -64:], None, turns, positions, True)
+
+    return step
+
+
+@call_for.register
+def _(case: attention.Attend) -> Call:
+    """FlashMLA takes at least 64 heads. In prefill it reads a bf16 copy of the caches, whose making is not timed."""
+    tokens, heads, width = case.queries.shape
+    queries, sink = (
+        inputs.normal(tokens, max(heads, 64), width, device=case.device),
+        case.sink.new_zeros(max(heads, 64)),
+    )
+    if not case.prefill:
+        attend = _decoder()
+        return lambda layer: attend(queries, sink, case.windows[layer], case.compressed[layer])
+    rows, indices = case.as_rows()
+    attend_rows = import_module("flash_mla").flash_mla_sparse_fwd
+    return lambda layer: attend_rows(queries, rows[:, None], indices[:, None], SCALE, width, sink, use_legacy=True)
+
+
+def _decoder() -> Callable[[torch.Tensor, torch.Tensor | None, Entries, Entries], torch.Tensor]:
+    flash_mla = import_module("flash_mla")
+    metadata = flash_mla.get_mla_metadata()[0]
+
+    def parts(entries: Entries) -> tuple[torch.Tensor, torch.Tensor]:
+        assert entries.indices is not None
+        pages = entries.cache[:, : entries.page_size * 584]
+        return pages.view(len(pages), entries.page_size, 1, -1), entries.indices[:, None]
+
+    def attend(queries: torch.Tensor, sink: torch.Tensor | None, window: Entries, compressed: Entries) -> torch.Tensor:
+        (cache, indices), (extra, picks) = parts(window), parts(compressed)
+        lists = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": picks}
+        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(
+            queries[:, None], cache, None, None, 512, metadata, attn_sink=sink, use_legacy=True, **lists
+        )[0]
+        return out[:, 0]
+
+    return attend
 
 
 @call_for.register

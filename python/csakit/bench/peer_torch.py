@@ -5,12 +5,13 @@ from functools import singledispatch
 
 import torch
 
-from csakit.bench import cases
+from csakit.bench import attention, cases
 from csakit.bench.inputs import K
 from csakit.bench.limits import cpu_product
 from csakit.bench.timing import Call
 from csakit.layer import plain
 from csakit.layer.config import INDEX_WIDTH, PAGE_SIZE, ROTARY_WIDTH
+from csakit.ops.attend import SCALE
 from csakit.ops.formats import window_of
 from csakit.ops.select import Queries, weight_scale_for
 
@@ -19,6 +20,7 @@ _HADAMARD = plain.hadamard_matrix(INDEX_WIDTH, torch.float32)
 # Looking codes up is several times as fast as torch's conversion from FP8.
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(_FP8).float()
 _PRODUCTS_AT_A_TIME = 1 << 24
+_TOKENS_AT_A_TIME = 4
 
 
 @singledispatch
@@ -42,6 +44,25 @@ def _(case: cases.Index) -> Call:
         return _select_paged(queries, case.keys[layer], case.plan.lengths, case.table)
 
     return step
+
+
+@call_for.register
+def _(case: attention.Core) -> None:
+    return None
+
+
+@call_for.register
+def _(case: attention.Attend) -> Call:
+    """It is spared decoding the entries."""
+    dtype, (rows, indices) = cpu_product()[0], case.as_rows()
+
+    def attend(queries: torch.Tensor, listed: torch.Tensor) -> torch.Tensor:
+        entries = rows[listed].to(dtype)
+        logits = (queries.to(dtype) @ entries.mT).float() * SCALE
+        weights = torch.cat([logits, case.sink.expand(len(logits), -1)[..., None]], -1).softmax(-1)
+        return (weights[..., :-1].to(dtype) @ entries).bfloat16()
+
+    return lambda layer: list(map(attend, case.queries.split(_TOKENS_AT_A_TIME), indices.split(_TOKENS_AT_A_TIME)))
 
 
 @call_for.register

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from csakit.bench import cases
-from csakit.bench.inputs import DISTRIBUTIONS, HEADS
+from csakit.bench import attention, cases
+from csakit.bench.inputs import DISTRIBUTIONS, HEADS, K
 from csakit.bench.limits import Work
 from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS
 from csakit.ops.formats import Format, page_bytes
@@ -49,6 +49,23 @@ def index(batch: int, context: int) -> Row:
     keys = batch * context // 4
     work = _projection(4, MODELS["flash"].hidden_size, batch) + _scoring(keys, keys)
     return Row(f"index/{batch}x{context}", work, 20, cases.Index, (batch, context))
+
+
+def _attention(tokens: int, heads: int, k: int, read_entries: int) -> Work:
+    moved = read_entries * page_bytes(ENTRY_WIDTH, "fp8", 72) // 72 + tokens * heads * 4 * ENTRY_WIDTH
+    return Work(bytes=moved, bf16_flops=tokens * heads * (attention.WINDOW + k) * 4 * ENTRY_WIDTH)
+
+
+def attend(step: str, tokens: int, heads: int, k: int) -> Row:
+    prefill = step == "prefill"
+    work = _attention(tokens, heads, k, 0 if prefill else tokens * (attention.WINDOW + k))
+    name = f"attend/{step}{tokens}/h{heads}k{k}"
+    return Row(name, work, 4 if prefill else 20, attention.Attend, (prefill, tokens, heads, k))
+
+
+def core(batch: int, context: int) -> Row:
+    work = index(batch, context).work + Work(bytes=attend("decode", batch, attention.HEADS, K).work.bytes)
+    return Row(f"core/{batch}x{context}", work, 20, attention.Core, (batch, context))
 
 
 def compress(ratio: int, hidden_size: int, step: str, tokens: int) -> Row:
@@ -102,6 +119,7 @@ _COMPRESSIONS = {
 }
 _DECODES = {1: (2048, 8192, 32768, 262144), 16: (8192, 32768), 64: (8192, 32768), 256: (8192,)}
 _PREFILLS = {512: (8192,), 8192: (2048, 8192, 32768), 2048: (262144,)}
+_ATTENTIONS = {"decode": (1, 16, 64, 256), "prefill": (512, 8192)}
 _TOPKS = {
     1: (2048, 8192, 32768, 262144),
     16: (8192, 32768, 262144),
@@ -110,6 +128,7 @@ _TOPKS = {
 
 ROWS = [
     *(index(*shape) for shape in _pairs(_STEPS)),
+    *(core(*shape) for shape in _pairs(_STEPS)),
     *(
         compress(ratio, hidden_size, *step)
         for hidden_size, steps in _COMPRESSIONS.items()
@@ -120,6 +139,8 @@ ROWS = [
     *(select_decode(*shape) for shape in _pairs(_DECODES)),
     *(select_prefill(*shape) for shape in _pairs(_PREFILLS)),
     *(topk(*shape) for shape in _pairs(_TOPKS)),
+    *(attend(*step, *shape) for shape in ((64, 512), (128, 1024)) for step in _pairs(_ATTENTIONS)),
+    *(attend(*step, heads, 512) for heads in (8, 16, 32) for step in (("decode", 64), ("prefill", 8192))),
     *(prepare_queries(tokens) for tokens in (1, 64, 8192)),
     _beyond("drafts4", select_decode(16, 32768, drafts=4)),
     _beyond("fp4", select_decode(64, 32768, format="fp4")),

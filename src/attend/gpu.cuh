@@ -1,0 +1,79 @@
+// What attention's GPU kernels share. In both, four lanes take 16 channels each of an entry's group of 64.
+#pragma once
+
+#include "attend/params.h"
+#include "cuda/mma.cuh"
+
+namespace csakit {
+
+/// The kernel of attend_sm90.cu, for blocks of 64 heads.
+void launch_wide_attention(const AttendParams& params, const Context& context);
+
+namespace {
+
+constexpr int kWideHeads = 64;
+constexpr int kGroups = kEntryWidth / kEntryGroup;
+constexpr int kRopeGroup = kGroups - 1;
+
+/// Some heads of one token, and one of the shares of its lists: the tiles `split`, `split + splits` and so on.
+struct Task {
+  int token, first_head, split;
+
+  CSAKIT_HD static uint32_t groups(const AttendParams& params) { return ceil_div(params.heads, params.block_heads); }
+  CSAKIT_HD static uint32_t count(const AttendParams& params) {
+    return params.tokens * groups(params) * params.partials.splits;
+  }
+  /// Neighbours read the same entries.
+  template <int Heads>
+  CSAKIT_DEVICE static Task number(uint32_t i, const AttendParams& params) {
+    const uint32_t groups = ceil_div(params.heads, Heads);
+    const uint32_t splits = params.partials.splits;
+    return {static_cast<int>(i / groups / splits), static_cast<int>(i % groups * Heads),
+            static_cast<int>(i / groups % splits)};
+  }
+};
+
+/// 16 E4M3 codes times 2^(exponent - 127), as bf16. A code's bits, moved into a bf16, are worth 2^-120 of its value.
+CSAKIT_DEVICE Words<8> decode_entry(const Words<4>& codes, uint32_t exponent) {
+  const auto rebias = bits_as<__nv_bfloat162>(0x7B807B80U);
+  const auto scale = bits_as<__nv_bfloat162>(exponent * 0x00800080U);
+  Words<8> values;
+  CSAKIT_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    uint32_t extended;  // Two codes, each followed by a byte of its sign.
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes.at[i / 2]), "r"(i % 2 == 0 ? 0x9180 : 0xB3A2));
+    const auto tiny = bits_as<__nv_bfloat162>(extended * 16 & 0x87F087F0U);
+    values.at[i] = bits_as<uint32_t>(__hmul2(__hmul2(tiny, rebias), scale));
+  }
+  return values;
+}
+
+/// Combines the values of `Lanes` neighbouring lanes, for all of them.
+template <int Lanes>
+CSAKIT_DEVICE float sum_of_lanes(float value) {
+  CSAKIT_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) value += partner_value(value, distance);
+  return value;
+}
+
+template <int Lanes>
+CSAKIT_DEVICE float max_of_lanes(float value) {
+  CSAKIT_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) value = fmaxf(value, partner_value(value, distance));
+  return value;
+}
+
+/// Ends a head's softmax for one task. Returns what its sums must be multiplied by.
+CSAKIT_DEVICE float close_softmax(const AttendParams& params, const Task& task, int head, const Softmax& softmax,
+                                  float sink, bool writes) {
+  writes = writes && head < params.heads;
+  if (params.partials.splits > 1) {
+    if (writes) params.partials.softmaxes[params.partial(task.token, head, task.split)] = softmax;
+    return 1;
+  }
+  if (writes) params.store_statistics(task.token, head, softmax);
+  return AttendParams::output_factor(softmax, sink);
+}
+
+}  // namespace
+}  // namespace csakit

@@ -1,0 +1,92 @@
+// Finds the entries that a token attends to, for host and device.
+//
+// A token's two lists are numbered as one sequence of slots. The first list's are padded to whole tiles, so that a tile
+// lies in one list and the place of an index does not depend on any length.
+#pragma once
+
+#include <cstdint>
+
+#include "core/views.h"
+#include "formats/cache.h"
+
+namespace csakit {
+
+/// Every kernel's tile divides this.
+inline constexpr int kSlotAlignment = 64;
+
+struct EntryList {
+  Cache cache;
+  Rows indices;
+  Ints lengths;
+  PageTable table;         ///< Its page size need not be the cache's, whose plain rows are pages of one.
+  int width = 0;           ///< The most entries that a token can have.
+  uint32_t locations = 0;  ///< How many of the cache's an int32 can name.
+  bool ring = false;
+
+  CSAKIT_HD int32_t index(int token, int i) const { return !table && i < width ? indices.row<int32_t>(token)[i] : -1; }
+};
+
+struct Lists {
+  EntryList list[2];
+  Ints requests;
+  uint32_t tokens_per_request = 1;
+  int first_slots = 0;
+
+  CSAKIT_HD int most_slots() const { return first_slots + list[1].width; }
+
+  /// What `indices` holds for a slot, which may be junk. It can be asked for before any length is known.
+  CSAKIT_HD int32_t index(int token, int slot) const {
+    return slot < first_slots ? list[0].index(token, slot) : list[1].index(token, slot - first_slots);
+  }
+};
+
+/// Null for a slot without an entry.
+struct EntryAddress {
+  const uint8_t* data = nullptr;
+  const uint8_t* scales = nullptr;
+};
+
+class TokenLists {
+ public:
+  /// Only starts its loads.
+  CSAKIT_HD TokenLists(const Lists& lists, int token)
+      : lists_(lists),
+        lengths_{int32_or(lists.list[0].lengths, token, lists.list[0].width),
+                 int32_or(lists.list[1].lengths, token, lists.list[1].width)},
+        request_(int32_or(lists.requests, token, static_cast<int>(token / lists.tokens_per_request))) {}
+
+  /// No later slot has an entry.
+  CSAKIT_HD int slots() const { return lists_.first_slots + clamped(lengths_[1], 0, lists_.list[1].width); }
+
+  CSAKIT_HD EntryAddress address(int slot, int32_t index) const {
+    if (slot < lists_.first_slots) return address_in(lists_.list[0], lengths_[0], slot, index);
+    return address_in(lists_.list[1], lengths_[1], slot - lists_.first_slots, index);
+  }
+
+ private:
+  CSAKIT_HD EntryAddress address_in(const EntryList& list, int length, int i, int32_t index) const {
+    const bool listed = i < lesser(length, list.width);
+    if (list.table) index = listed ? location_in_table(list, i, length) : -1;
+    const auto location = static_cast<uint32_t>(index);
+    const uint32_t page = location >> list.cache.page_shift;
+    const int entry = list.cache.entry_of(location);
+    if (!listed || location >= list.locations) return {};
+    return {list.cache.data(page, entry), list.cache.scales(page, entry)};
+  }
+
+  CSAKIT_HD static int int32_or(const Ints& ints, int i, int fallback) {
+    return ints ? static_cast<const int32_t*>(ints.data)[i * ints.stride] : fallback;
+  }
+
+  CSAKIT_HD int32_t location_in_table(const EntryList& list, int i, int length) const {
+    const uint32_t ring_size = static_cast<uint32_t>(list.table.width) << list.table.shift;
+    if (list.ring) i = static_cast<int>(static_cast<uint32_t>(greater(length - list.width, 0) + i) % ring_size);
+    return list.table[request_].location(i);
+  }
+
+  const Lists& lists_;
+  int lengths_[2];
+  int request_;
+};
+
+}  // namespace csakit

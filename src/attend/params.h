@@ -1,0 +1,113 @@
+// A checked call of attention, and the steps of it that host and device share. Logits are kept in units of log2.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "attend/lists.h"
+#include "core/arena.h"
+#include "core/dispatch.h"
+#include "csakit/attend.h"
+
+namespace csakit {
+
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+/// One head's softmax so far. Its weights are 2^(logit - base).
+struct Softmax {
+  /// The base may lag this far behind the largest logit, so that sums rarely need rescaling.
+  static constexpr float kSlack = 8;
+
+  float top = -INFINITY, base = -FLT_MAX, total = 0;
+
+  /// Takes the largest of some more logits. Returns what the sums of weighted entries must be multiplied by.
+  CSAKIT_HD float raise(float logit) {
+    top = fmaxf(top, logit);
+    const float next = top > base + kSlack ? top : base;
+    const float factor = two_to(base - next);
+    base = next;
+    total *= factor;
+    return factor;
+  }
+};
+
+/// The results of the blocks that share a token's lists, as `[token, head, split]`.
+struct Partials {
+  float* sums = nullptr;
+  Softmax* softmaxes = nullptr;
+  int splits = 1;
+};
+
+struct AttendParams {
+  Lists lists;
+  Rows queries, output, lse, max_logits, sink;
+  Ints positions;
+  RopeTable rope;
+  Partials partials;
+  int tokens = 0, heads = 0;
+  int block_heads = 0;  ///< GPU only: the heads that a block takes, which also names the kernel.
+  float scale = 0, eps = 0, empty_lse = 0;
+  Format format = Format::kFp8;
+  bool normalize = false, rotate = false, unrotate = false, batch_invariant = false;
+
+  /// Null unless the call rotates.
+  CSAKIT_HD const float* angles(int token) const { return rotate || unrotate ? rope.at(positions[token]) : nullptr; }
+
+  /// What turns a head's products with the entries into logits. The query's norm is a part of it.
+  CSAKIT_HD float logit_factor(float query_squares) const {
+    return normalize ? scale / sqrtf(query_squares / kEntryWidth + eps) : scale;
+  }
+
+  CSAKIT_HD float sink_of(int head) const { return sink ? *sink.row<float>(head) : -INFINITY; }
+
+  /// What turns a head's sums into its output.
+  CSAKIT_HD static float output_factor(const Softmax& softmax, float sink_logit) {
+    return softmax.total == 0 ? 0 : 1 / (softmax.total + two_to(fmaf(sink_logit, kLog2E, -softmax.base)));
+  }
+
+  CSAKIT_HD void store_statistics(int token, int head, const Softmax& softmax) const {
+    if (max_logits) *max_logits.row<float>(token, head) = softmax.top * kLn2;
+    if (!lse) return;
+    *lse.row<float>(token, head) = softmax.total == 0 ? empty_lse : (softmax.base + log2f(softmax.total)) * kLn2;
+  }
+
+  CSAKIT_HD int64_t partial(int token, int head, int split) const {
+    return (int64_t{token} * heads + head) * partials.splits + split;
+  }
+};
+
+template <int N>
+CSAKIT_HD void unpack_bf16(const Words<N / 2>& words, float (&values)[N]) {
+  PackedFloats<N> packed;
+  packed.type = DType::kBf16;
+  memcpy(&packed.words, &words, sizeof(words));
+  packed.unpack(values);
+}
+
+template <int Count>
+CSAKIT_HD float add_squares(const Words<Count>& bf16_words, float sum) {
+  float values[2 * Count];
+  unpack_bf16(bf16_words, values);
+  CSAKIT_UNROLL
+  for (const float value : values) sum = fmaf(value, value, sum);
+  return sum;
+}
+
+template <int Count>
+CSAKIT_HD Words<Count> rotated(const Words<Count>& bf16_words, const float* angles) {
+  float values[2 * Count];
+  unpack_bf16(bf16_words, values);
+  turn_pairs<2 * Count>(values, angles);
+  return bf16_codes<2 * Count>(values);
+}
+
+AttendParams resolve(const Checker& check, const SparseAttention& op, const Context& context, Arena& arena);
+
+/// Chooses how to divide the work, and takes the scratch memory for that.
+template <Backend B>
+void reserve_scratch(AttendParams& params, const Context& context, Arena& arena);
+template <Backend B>
+void launch(const AttendParams& params, const Context& context);
+
+}  // namespace csakit
