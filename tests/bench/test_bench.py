@@ -10,9 +10,6 @@ from tests.cli.command import assert_refused, command, on_best_paths
 CPU = torch.device("cpu")
 SMALL = [
     rows.index(5, 4096),
-    rows.core(2, 4096),
-    rows.attend("decode", 2, 8, 64),
-    rows.attend("prefill", 3, 8, 64),
     rows.compress(4, 64, "decode", 5),
     rows.compress(128, 64, "decode", 130),
     rows.compress(4, 64, "prefill", 256),
@@ -23,6 +20,9 @@ SMALL = [
     rows.prepare_queries(3),
     *(rows.topk(2, 1024, name) for name in inputs.DISTRIBUTIONS),
     rows.compress_apart(64, 5),
+    rows.core(2, 4096),
+    rows.attend("decode", 2, 8, 64),
+    rows.attend("prefill", 3, 8, 64),
 ]
 
 
