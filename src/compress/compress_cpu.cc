@@ -6,6 +6,7 @@
 
 #include "compress/entry.h"
 #include "compress/pool.h"
+#include "compress/pool_cpu.h"
 #include "compress/project.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -15,11 +16,6 @@ namespace {
 
 /// Rows that a task reads or writes, at least: about ten microseconds of work.
 constexpr int kTaskRows = 64;
-
-struct VectorMath {
-  CSAKIT_INLINE static Floats max(Floats a, Floats b) { return larger(b, a); }
-  CSAKIT_INLINE static Floats exp(Floats x) { return exponential(x); }
-};
 
 using Pool = Softmax<Floats, VectorMath>;
 

@@ -14,15 +14,11 @@ void check_state_options(const Checker& check, const Plan& op, int64_t ring_size
     return;
   }
   check.require(op.slot_offset == 0, "slot_offset is for online state only");
-  check.require_range("ring_size", ring_size, window, kMaxPlanTokens);
-  check.require(ring_size % op.ratio == 0, "ring_size must be a multiple of the ratio, but is ", ring_size);
+  check_ring(check, op.ratio, ring_size);
   const int64_t undoable = ring_size > window ? ring_size - window + 2 : 1;
   check.require(op.drafts <= undoable, "drafts is ", op.drafts, ", but a ring_size of ", ring_size, " allows at most ",
                 undoable);
-  if (op.req_to_token && op.ratio == 4) {
-    check.require_range("window_page_size", op.window_page_size, ring_size, kMaxPlanTokens);
-    check.require(op.window_page_size % ring_size == 0, "window_page_size must be a multiple of ring_size");
-  }
+  if (op.req_to_token && op.ratio == 4) check_window_pages(check, op.window_page_size, ring_size);
 }
 
 Planner resolve(const Checker& check, const Plan& op) {
@@ -103,6 +99,16 @@ void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Ten
   check.require(writes.shape[1] == bytes, "writes must have ", bytes, " bytes a record, but is ", writes);
   check.require_range("the number of writes", writes.shape[0], 0, kMaxPlanTokens);
   check.require_aligned({nullptr, "writes"}, writes, bytes);
+}
+
+void check_ring(const Checker& check, int64_t ratio, int64_t ring_size) {
+  check.require_range("ring_size", ring_size, window_of(static_cast<int>(ratio)), kMaxPlanTokens);
+  check.require(ring_size % ratio == 0, "ring_size must be a multiple of the ratio, but is ", ring_size);
+}
+
+void check_window_pages(const Checker& check, int64_t window_page_size, int64_t ring_size) {
+  check.require_range("window_page_size", window_page_size, ring_size, kMaxPlanTokens);
+  check.require(window_page_size % ring_size == 0, "window_page_size must be a multiple of ring_size");
 }
 
 void run(const Plan& op, const Context& context) {

@@ -126,20 +126,6 @@ struct Planner {
     }
   }
 
- private:
-  CSAKIT_HD void describe_row(int row, int position, int length, int request, int32_t location) const {
-    positions.set(row, position);
-    lengths.set(row, length);
-    requests.set(row, request);
-    locations.set(row, location);
-  }
-
-  /// How many positions before `t` are among the last four of a window page, if the state follows those pages.
-  CSAKIT_HD int page_tails(int t) const {
-    if (!req_to_token) return 0;
-    return t / window_page_size * 4 + greater(t % window_page_size - (window_page_size - 4), 0);
-  }
-
   CSAKIT_HD static int32_t narrowed(int64_t slot) { return within(slot, INT32_MAX) ? static_cast<int32_t>(slot) : -1; }
 
   CSAKIT_HD int32_t ring_slot(const NewTokens& request, int t) const {
@@ -152,6 +138,20 @@ struct Planner {
   CSAKIT_HD int32_t ring_page(const NewTokens& request, int t) const {
     const int32_t slot = ring_slot(request, greater(t, 0));
     return slot < 0 ? -1 : slot / ratio;
+  }
+
+ private:
+  CSAKIT_HD void describe_row(int row, int position, int length, int request, int32_t location) const {
+    positions.set(row, position);
+    lengths.set(row, length);
+    requests.set(row, request);
+    locations.set(row, location);
+  }
+
+  /// How many positions before `t` are among the last four of a window page, if the state follows those pages.
+  CSAKIT_HD int page_tails(int t) const {
+    if (!req_to_token) return 0;
+    return t / window_page_size * 4 + greater(t % window_page_size - (window_page_size - 4), 0);
   }
 
   CSAKIT_HD DecodeRecord decode_record(const NewTokens& request, int t) const {
@@ -183,5 +183,7 @@ void launch(const Planner& planner, const Context& context);
 /// What a plan and the call that uses it must agree on.
 void check_plan_kind(const Checker& check, int64_t ratio, bool online, const Tensor& writes = {},
                      Records records = Records::kServing);
+void check_ring(const Checker& check, int64_t ratio, int64_t ring_size);
+void check_window_pages(const Checker& check, int64_t window_page_size, int64_t ring_size);
 
 }  // namespace csakit

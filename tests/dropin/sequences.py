@@ -101,13 +101,12 @@ class Sequences:
         return api.compress_forward(self.state, rows, self.device_ape, plan, **options)
 
     def pooled(self, step):
-        """Bounds on the pooled row of each closing token. Only rows that pass through a ring are rounded to it."""
-        _, requests, numbers, ends = longs(step.closing).view(-1, 4).T[..., None]
+        """Bounds on the pooled row of each closing token. All its rows are rounded to a ring's dtype."""
+        _, requests, _, ends = longs(step.closing).view(-1, 4).T[..., None]
         back = torch.arange(1 - self.window, 1)
         windows = self.rows[requests, (ends + back).clamp(min=0)].float()
         if not self.online:
-            stored = (numbers + back < 0) | (step.new_lens is None)
-            windows = torch.where(stored[..., None], windows.to(self.state.dtype).float(), windows)
+            windows = windows.to(self.state.dtype).float()
         values, scores = compressor.window_terms(windows, self.ratio)
         scores = (scores + self.ape.to(self.rows.dtype)).masked_fill((ends + back < 0)[..., None], -torch.inf)
         return compressor.pool(values, scores).mean

@@ -135,6 +135,13 @@ def test_rounding_points(device, mode, dtype, state_dtype):
         case.check(dsv4, new_lens)
 
 
+@pytest.mark.parametrize("mode", ["paged-4", "ring-128"])
+def test_a_bf16_ring_rounds_every_row_of_a_window(device, mode):
+    case = Sequences(device, mode, capacity=272, state_dtype=BF16)
+    for new_lens in CHUNKS:
+        case.check(dsv4, new_lens)
+
+
 @on_best_paths
 @pytest.mark.parametrize(("mode", "drafts"), [("paged-4-drafts", 10), ("ring-128-drafts", 130)])
 def test_any_number_of_drafts_may_be_accepted(device, mode, drafts):

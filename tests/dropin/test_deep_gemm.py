@@ -5,39 +5,12 @@ import torch
 
 from csakit.dropin import deep_gemm
 from tests.cli.command import on_best_paths
-from tests.core.harness import JUNK, captured, filled, ints, sanitized
+from tests.core.harness import captured, ints, sanitized
+from tests.dropin.scoring import contiguous_arguments, expect_logits, paged_arguments
 from tests.reference import hints
-from tests.reference.compare import expect_same
 from tests.select.cases import Scoring
 
 CPU = torch.device("cpu")
-
-
-def paged_arguments(case, device):
-    given, batch = case.arguments(device), len(case.table)
-    codes, weights, _ = given["queries"]
-    cache, lengths = given["keys"].view(-1, 64, 1, 132), given["lengths"].view(batch, -1)
-    return codes.unflatten(0, (batch, -1)), cache, weights, lengths, given["page_table"]
-
-
-def contiguous_arguments(case, device):
-    given = case.arguments(device)
-    codes, weights, _ = given["queries"]
-    starts = given["starts"].int()
-    return codes, (given["keys"], given["key_scales"]), weights, starts, starts + given["lengths"]
-
-
-def expect_logits(case, logits, clean, by_key=False):
-    __tracebackhide__ = True
-    assert (logits.stride(0) % 256, logits.dtype) == (0, torch.float32)
-    got, aligned = logits.to("cpu", copy=True), filled(logits.shape, torch.float32, JUNK)
-    for row, length in enumerate(case.lengths.clamp(0, got.shape[1]).tolist()):
-        first = int(case.starts[row]) if by_key else 0
-        aligned[row, :length] = got[row, first : first + length]
-        got[row, first : first + length] = -torch.inf
-    case.expect_scores(aligned, logits.device)
-    if clean:
-        expect_same(got, torch.full_like(got, -torch.inf), "the other columns")
 
 
 @pytest.mark.parametrize(("queries", "heads", "clean"), [(1, 64, False), sanitized(2, 32, True), (3, 64, True)])
@@ -49,12 +22,17 @@ def test_paged_logits(device, queries, heads, clean):
     expect_logits(case, logits, clean)
 
 
-@pytest.mark.parametrize(("clean", "max_seqlen_k"), [(False, 320), (True, 100)])
+@pytest.mark.parametrize(("clean", "max_seqlen_k"), [(False, 320), (True, 100), (False, 0), sanitized(True, 0)])
 def test_contiguous_logits(device, clean, max_seqlen_k):
     case = Scoring("fp8", [298, 299, 300, -2, 0, 1, 70], [0, 0, 0, 1, 1, 1, 2], page_size=None)
     logits = deep_gemm.fp8_mqa_logits(*contiguous_arguments(case, device), clean, max_seqlen_k)
     assert logits.shape == (7, max_seqlen_k or len(case.keys))
     expect_logits(case, logits, clean, by_key=not max_seqlen_k)
+
+
+def test_long_rows_move_to_the_columns_of_their_keys(device):
+    case = Scoring("fp8", [5000, 2048, 4500], heads=8, page_size=None)
+    expect_logits(case, deep_gemm.fp8_mqa_logits(*contiguous_arguments(case, device)), True, by_key=True)
 
 
 @pytest.mark.sanitize
@@ -63,6 +41,7 @@ def test_an_end_past_the_keys_is_clamped(device):
     *arguments, ends = contiguous_arguments(case, device)
     ends[1] = 2**31 - 1
     expect_logits(case, deep_gemm.fp8_mqa_logits(*arguments, ends, True, 80), True)
+    expect_logits(case, deep_gemm.fp8_mqa_logits(*arguments, ends), True, by_key=True)
 
 
 @on_best_paths
@@ -101,7 +80,7 @@ def check_at_other_lengths(device, prepared):
     def call():
         schedule = deep_gemm.get_paged_mqa_logits_metadata(paged[3], 64, 3)
         logits = deep_gemm.fp8_paged_mqa_logits(*paged, schedule, 300, True)
-        results[:] = schedule, logits, deep_gemm.fp8_mqa_logits(*contiguous, True, 300)
+        results[:] = schedule, logits, deep_gemm.fp8_mqa_logits(*contiguous)
 
     run = prepared(call)
     for lengths in ([300, 70], [5, 0]):
@@ -111,7 +90,7 @@ def check_at_other_lengths(device, prepared):
         run()
         assert results[0].tolist() == hints.schedule(lengths, 3, remainder_last=True)
         expect_logits(cases[0], results[1], True)
-        expect_logits(cases[1], results[2], True)
+        expect_logits(cases[1], results[2], True, by_key=True)
 
 
 def test_the_calls_compile():

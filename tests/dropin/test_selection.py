@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from csakit.dropin import dsv4, kpool
+from csakit.dropin import deepseek_v4, dsv4, kpool
 from tests.cli.command import on_best_paths
 from tests.core.harness import Guarded, captured, ints, moved, sanitized, spaced
 from tests.reference import hints, indexer
@@ -20,6 +20,8 @@ def with_plan(plan, select):
 PAGED = {
     "paged": dsv4.topk_transform_paged,
     "paged_v2": with_plan(dsv4.plan_topk_v2, dsv4.topk_transform_paged_v2),
+    "512": deepseek_v4.topk_transform_512,
+    "512_v2": with_plan(deepseek_v4.plan_topk_v2, deepseek_v4.topk_transform_512_v2),
 }
 every_paged_call = pytest.mark.parametrize("name", PAGED)
 
@@ -157,6 +159,17 @@ def test_schedule(device, rows, longest, parts):
     wanted = hints.schedule(lengths.tolist(), parts, remainder_last=True)
     for given, page_size in ((lengths[:, None], 64), (lengths.long(), 128)):
         assert dsv4.get_paged_mqa_logits_metadata(given.to(device), page_size, parts).tolist() == wanted
+    wanted = hints.schedule(lengths.tolist(), parts, remainder_last=False)
+    assert deepseek_v4.get_paged_mqa_logits_metadata(lengths.to(device), 64, parts).tolist() == wanted
+
+
+def test_the_first_interface_in_worked_examples():
+    for lengths, entries in [
+        ([600, 0, 256, 257], [[0, 0], [0, 2], [3, 0], [3, 1], [4, 0]]),
+        ([300], [[0, 0], [0, 1], [1, 0], [1, 0], [1, 0]]),
+    ]:
+        assert deepseek_v4.get_paged_mqa_logits_metadata(ints(lengths), 64, 4).tolist() == entries
+    expect_same(deepseek_v4.plan_topk_v2(ints([9, 70000]), 40000), torch.zeros(3, 4, dtype=torch.int32), "the plan")
 
 
 @pytest.mark.parametrize(

@@ -79,10 +79,9 @@ def fp8_mqa_logits(
     """
     if q.dim() != 3 or q.shape[2] != 128:
         raise ValueError(f"q must have the shape [tokens, heads, 128], but is {list(q.shape)}")
-    if not max_seqlen_k:
-        raise ValueError("max_seqlen_k is required")
     keys, scales = kv
-    logits = _new_logits(q, max_seqlen_k, "max_seqlen_k", clean_logits)
+    by_key = max_seqlen_k == 0
+    logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k", clean_logits and not by_key)
     native.index_scores.default(
         queries=q,
         weights=weights,
@@ -93,6 +92,8 @@ def fp8_mqa_logits(
         scores=logits,
         ends=True,
     )
+    if by_key:
+        native.spread_scores.default(logits, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits)
     return logits
 
 

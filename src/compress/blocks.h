@@ -1,0 +1,146 @@
+// A checked `CompressBlocks` call, for host and device.
+//
+// A back end runs the steps of `BlockRequest` in order, each for all channels. `Math` is that of `Softmax`, with `load`
+// and `store` for the channels of one V.
+#pragma once
+
+#include <cstdint>
+
+#include "compress/pool.h"
+#include "core/dispatch.h"
+#include "formats/plan.h"
+#include "formats/row.h"
+
+namespace csakit {
+
+inline constexpr int kBlockRowBits = 7;
+
+/// One of the two states, and its table.
+struct BlockState {
+  Rows rows;
+  PageTable table;
+  int64_t blocks = 0;
+
+  /// Null for a token without a block.
+  CSAKIT_HD float* row(int request, int t) const {
+    const int32_t block = table[request].page(t);
+    return within(block, blocks) ? rows.row<float>(block, t & ((1 << kBlockRowBits) - 1)) : nullptr;
+  }
+};
+
+struct BlockParams {
+  Rows rows, ape, cos, sin, transform, entries;
+  Ints starts;
+  BlockState kv, score;
+  const void* norm_weight = nullptr;
+  DType norm_dtype = DType::kF32;
+  int batch = 0, new_tokens = 0, ratio = 0, width = 0;
+  float eps = 0;
+};
+
+template <int Width, class V, class Math>
+class BlockRequest {
+ public:
+  CSAKIT_HD BlockRequest(const BlockParams& params, int request)
+      : params_(params), request_(request), fields_(params.ratio == 4 ? 2 * Width : Width) {
+    const int64_t start = params.starts[request];
+    if (!within(start, INT32_MAX - 2 * params.ratio)) return;
+    start_ = static_cast<int>(start);
+    count_ = params.new_tokens;
+    group_end_ = (start_ / params.ratio + 1) * params.ratio;
+  }
+
+  CSAKIT_HD bool closes() const { return count_ > 0 && group_end_ <= start_ + count_; }
+
+  /// Pools into `pooled` if the group closes, and then stores the new tokens. No other channel is read or written.
+  CSAKIT_HD void pool_and_store(int channel, float* pooled) const {
+    if (closes()) {
+      auto sum = Softmax<V, Math>::empty();
+      for (int first = 0; first < window_of(params_.ratio); first += kPieceRows) {
+        sum = sum.merged(piece(first, channel));
+      }
+      Math::store(pooled + channel, sum.mean());
+    }
+    for (int t = start_; t < start_ + count_; ++t) {
+      float* values = params_.kv.row(request_, t);
+      float* scores = params_.score.row(request_, t);
+      for (int column = channel; column < fields_; column += Width) {
+        if (values != nullptr) Math::store(values + column, new_value(t, column));
+        if (scores != nullptr) Math::store(scores + column, new_score(t, column));
+      }
+    }
+  }
+
+  /// By the lanes of a `Row`. Those past its last repeat the work of earlier ones and store nothing.
+  template <int N>
+  CSAKIT_HD void normalize(const float* pooled, float* normalized, int lane = 0) const {
+    using Entry = Row<Width, N>;
+    Entry entry = Entry::load(pooled, DType::kF32, lane);
+    entry.round_to(DType::kBf16);
+    entry.normalize(Entry::load(params_.norm_weight, params_.norm_dtype, lane), params_.eps);
+    entry.round_to(DType::kBf16);
+    if (lane < Entry::kLanes) store_floats<N>(normalized, DType::kF32, entry.first, entry.v);
+  }
+
+  CSAKIT_HD float rotated(const float* normalized, int channel) const {
+    const int k = channel - (Width - kRopeWidth);
+    if (k < 0) return normalized[channel];
+    const float partner = k % 2 == 0 ? -normalized[channel + 1] : normalized[channel - 1];
+    return rounded_to(DType::kBf16, normalized[channel] * from_bf16(params_.cos.row<uint16_t>(request_)[k]) +
+                                        partner * from_bf16(params_.sin.row<uint16_t>(request_)[k]));
+  }
+
+  /// Transforms and stores `Count` channels.
+  template <int Count>
+  CSAKIT_HD void write(const float* rotated, int first) const {
+    float sums[Count] = {};
+    for (int k = 0; params_.transform && k < Width; ++k) {
+      const uint16_t* factors = params_.transform.row<uint16_t>(k) + first;
+      for (int i = 0; i < Count; ++i) sums[i] += rotated[k] * from_bf16(factors[i]);
+    }
+    uint16_t* entry = params_.entries.row<uint16_t>(request_) + first;
+    const float* results = params_.transform ? sums : rotated + first;
+    for (int i = 0; i < Count; ++i) entry[i] = static_cast<uint16_t>(to_bf16(results[i]));
+  }
+
+ private:
+  CSAKIT_HD V new_value(int t, int column) const {
+    return Math::load(params_.rows.row<float>(request_, t - start_) + column);
+  }
+
+  CSAKIT_HD V new_score(int t, int column) const {
+    return new_value(t, fields_ + column) + Math::load(params_.ape.row<float>(t & (params_.ratio - 1)) + column);
+  }
+
+  CSAKIT_HD Softmax<V, Math> piece(int first, int channel) const {
+    V values[kPieceRows];
+    V scores[kPieceRows];
+    CSAKIT_UNROLL
+    for (int i = 0; i < kPieceRows; ++i) {
+      const int t = group_end_ - window_of(params_.ratio) + first + i;
+      const int column = channel + (i < 4 ? 0 : fields_ - Width);
+      const bool stored = within(t, start_);
+      const float* value_row = stored ? params_.kv.row(request_, t) : nullptr;
+      const float* score_row = stored ? params_.score.row(request_, t) : nullptr;
+      values[i] = V(0.0F);
+      scores[i] = V(-INFINITY);
+      if (t >= start_) {
+        values[i] = new_value(t, column);
+        scores[i] = new_score(t, column);
+      } else if (value_row != nullptr && score_row != nullptr) {
+        values[i] = Math::load(value_row + column);
+        scores[i] = Math::load(score_row + column);
+      }
+    }
+    return Softmax<V, Math>::of(values, scores);
+  }
+
+  const BlockParams& params_;
+  int request_, fields_;
+  int start_ = 0, count_ = 0, group_end_ = 0;
+};
+
+template <Backend B>
+void launch(const BlockParams& params, const Context& context);
+
+}  // namespace csakit
