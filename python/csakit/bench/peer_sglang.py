@@ -1,12 +1,12 @@
 """The peer on a GPU: SGLang 1.0.1's kernels with DeepGEMM and FlashMLA, overlapped as its server does."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 from importlib import import_module
 
 import torch
 
-from csakit.bench import attention, cases, inputs
+from csakit.bench import attention, cases, dropin_cases, inputs
 from csakit.bench.timing import Call
 from csakit.layer import plain
 from csakit.layer.config import PAGE_SIZE
@@ -146,6 +146,11 @@ def _(case: cases.Topk) -> Call:
 @call_for.register
 def _(case: cases.PrepareQueries) -> Call:
     return _preparer(case, case.positions)
+
+
+@call_for.register
+def _(case: dropin_cases.DropIn) -> Call | None:
+    return partial(case.call, import_module(case.original)) if case.original else None
 
 
 def _preparer(

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from csakit.bench import attention, cases
+from csakit.bench import attention, cases, dropin_cases
 from csakit.bench.inputs import DISTRIBUTIONS, HEADS, K
 from csakit.bench.limits import Work
 from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS
@@ -104,6 +104,47 @@ def prepare_queries(tokens: int) -> Row:
     return Row(f"q_indexer/{tokens}", work, 4 if tokens > 512 else 40, cases.PrepareQueries, (tokens,))
 
 
+def _dropin(name: str, work: Work, kind: type[dropin_cases.DropIn], *shape: object) -> Row:
+    return Row(f"dropin/{name}", work, 4 if work.bytes > 20e6 or work.fp8_flops else 40, kind, shape)
+
+
+def dropin_compressor(batch: int, new: int) -> list[Row]:
+    """A decode step of `batch` requests, or `new` tokens for each."""
+    tokens = batch * (new or 1)
+    step = f"prefill{batch}x{new}" if new else f"decode{batch}"
+    made = [_dropin(f"plan/{step}", Work(bytes=24 * tokens), dropin_cases.Plan, 4, batch, new)]
+    for ratio, width in ((4, ENTRY_WIDTH), (4, INDEX_WIDTH), (128, ENTRY_WIDTH)):
+        name, shape = f"r{ratio}w{width}/{step}", (batch, new, width)
+        pooling = Work(bytes=4 * tokens * width * (4 if ratio == 4 else 2))
+        made.append(_dropin(f"pool/{name}", pooling, dropin_cases.Pool, ratio, *shape))
+        if ratio == 4:
+            made.append(_dropin(f"store/{name}", Work(bytes=5 * width * tokens // 4), dropin_cases.Store, 4, *shape))
+            made.append(_dropin(f"first/{name}", pooling, dropin_cases.FirstInterface, *shape))
+    return made
+
+
+def dropin_pypto(ratio: int, width: int, batch: int, hidden_size: int) -> Row:
+    weights = hidden_size * width * (4 if ratio == 4 else 2)
+    work = Work(bytes=2 * weights, bf16_flops=4 * weights * batch)
+    return _dropin(f"pypto/r{ratio}w{width}/{batch}x2", work, dropin_cases.Pypto, ratio, width, batch, hidden_size)
+
+
+def dropin_selection(rows: int, length: int) -> list[Row]:
+    shape, name, keys = (rows, length), f"{rows}x{length}", rows * length
+    return [
+        _dropin(f"schedule/{name}", Work(bytes=4 * rows), dropin_cases.Schedule, *shape),
+        _dropin(f"plan_topk/{name}", Work(bytes=12 * rows), dropin_cases.PlanTopk, *shape),
+        _dropin(f"kpool/{name}", Work(bytes=4 * keys), dropin_cases.Kpool, *shape),
+        _dropin(f"scores/paged/{name}", _scoring(keys, keys), dropin_cases.PagedScores, *shape),
+    ]
+
+
+def dropin_contiguous_scores(tokens: int, keys: int, by_key: bool) -> Row:
+    work = _scoring(2 * keys, 2 * int(cases.causal_lengths(tokens, keys).sum()))
+    name = f"scores/{'by_key' if by_key else 'contiguous'}/2x{tokens}x{keys}"
+    return _dropin(name, work, dropin_cases.ContiguousScores, tokens, keys, by_key)
+
+
 def _pairs(shapes: Mapping[_Key, Sequence[int]]) -> list[tuple[_Key, int]]:
     return [(first, second) for first, seconds in shapes.items() for second in seconds]
 
@@ -142,6 +183,10 @@ ROWS = [
     *(attend(*step, *shape) for shape in ((64, 512), (128, 1024)) for step in _pairs(_ATTENTIONS)),
     *(attend(*step, heads, 512) for heads in (8, 16, 32) for step in (("decode", 64), ("prefill", 8192))),
     *(prepare_queries(tokens) for tokens in (1, 64, 8192)),
+    *(row for step in ((1, 0), (64, 0), (64, 4), (1, 8192)) for row in dropin_compressor(*step)),
+    *(dropin_pypto(*kind, 64, 4096) for kind in ((4, ENTRY_WIDTH), (4, INDEX_WIDTH), (128, ENTRY_WIDTH))),
+    *(row for shape in ((1, 32768), (64, 8192)) for row in dropin_selection(*shape)),
+    *(dropin_contiguous_scores(512, 8192, by_key) for by_key in (False, True)),
     _beyond("drafts4", select_decode(16, 32768, drafts=4)),
     _beyond("fp4", select_decode(64, 32768, format="fp4")),
     _beyond("scratch256MiB", select_prefill(8192, 262144)),
