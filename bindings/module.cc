@@ -200,12 +200,13 @@ ffi::Array<ffi::Any> entry() {
 
 /// Each operator's schema and function.
 ffi::Array<ffi::Any> operators() {
-  return {entry<Plan>(),          entry<Compress>(),       entry<PrepareQueries>(),  entry<IndexScores>(),
-          entry<Topk>(),          entry<IndexTopk>(),      entry<DecodeStep>(),      entry<SparseAttention>(),
-          entry<FinishEntries>(), entry<ScheduleScores>(), entry<PlanTopk>(),        entry<Rope>(),
-          entry<NormRope>(),      entry<StoreEntries>(),   entry<CopyEntries>(),     entry<HashRoute>(),
-          entry<MaskRoutes>(),    entry<Swiglu>(),         entry<PrepareDispatch>(), entry<SpreadScores>(),
-          entry<AddressTokens>(), entry<PageTokens>(),     entry<FinishTokens>(),    entry<CompressBlocks>()};
+  return {entry<Plan>(),          entry<Compress>(),       entry<PrepareQueries>(), entry<IndexScores>(),
+          entry<Topk>(),          entry<IndexTopk>(),      entry<DecodeStep>(),     entry<SparseAttention>(),
+          entry<FinishEntries>(), entry<ScheduleScores>(), entry<PlanTopk>(),       entry<Rope>(),
+          entry<NormRope>(),      entry<StoreEntries>(),   entry<LoadEntries>(),    entry<CopyEntries>(),
+          entry<HashRoute>(),     entry<MaskRoutes>(),     entry<Swiglu>(),         entry<PrepareDispatch>(),
+          entry<SpreadScores>(),  entry<AddressTokens>(),  entry<PageTokens>(),     entry<FinishTokens>(),
+          entry<CompressBlocks>()};
 }
 
 ffi::String name_of(Backend backend) { return std::string(names_of(backend).at(static_cast<size_t>(backend))); }

@@ -83,6 +83,23 @@ struct StoreEntries {
   }
 };
 
+/// Decodes entries of a 512-wide FP8 cache. A location outside the cache gives zeros.
+struct LoadEntries {
+  static constexpr const char* kName = "load_entries";
+
+  In cache, locations;
+  Out rows;
+  int64_t page_size = 64;
+
+  static void describe(auto& op, auto& arg) {
+    using namespace description;
+    arg("cache", op.cache, u8, {"pages", "page_bytes"});
+    arg("locations", op.locations, ints, {"tokens"});
+    arg("rows", op.rows, floats, {"tokens", 512}, kAligned);
+    arg("page_size", op.page_size);
+  }
+};
+
 /// Copies the same 512-wide FP8 entries between the caches of many layers: all 584 bytes of each.
 ///
 /// Caches are given by their addresses, multiples of 8 that the call's device can reach, such as pinned host memory.
@@ -112,6 +129,7 @@ struct CopyEntries {
 CSAKIT_API void run(const Rope& op, const Context& context);
 CSAKIT_API void run(const NormRope& op, const Context& context);
 CSAKIT_API void run(const StoreEntries& op, const Context& context);
+CSAKIT_API void run(const LoadEntries& op, const Context& context);
 CSAKIT_API void run(const CopyEntries& op, const Context& context);
 
 }  // namespace csakit

@@ -12,7 +12,7 @@ from csakit.ops.moe import Routes, hash_route, mask_routes, prepare_dispatch, sw
 from csakit.ops.plan import Plan, accept_drafts, plan_decode, plan_prefill
 from csakit.ops.select import Queries, index_scores, index_topk, prepare_queries, topk
 from csakit.ops.step import StepAttention, decode_step
-from csakit.ops.token import copy_entries, norm_rope, rope, store_entries
+from csakit.ops.token import copy_entries, load_entries, norm_rope, rope, store_entries
 
 __version__ = version("csakit")
 
@@ -33,6 +33,7 @@ __all__ = [
     "hash_route",
     "index_scores",
     "index_topk",
+    "load_entries",
     "mask_routes",
     "new_cache",
     "new_state",

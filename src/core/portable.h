@@ -50,6 +50,12 @@ CSAKIT_HD constexpr bool within(int64_t index, int64_t count) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(count);
 }
 
+/// A short GPU kernel finds its addresses while the kernel before it still runs, and then passes them to a function
+/// that waits for that one. This stands in for it on a CPU.
+struct NoWait {
+  CSAKIT_HD void operator()(const auto*... /*addresses*/) const {}
+};
+
 /// Takes a value, because a GPU would copy from a reference into its memory byte by byte.
 template <class To, class From>
 CSAKIT_HD To bits_as(From from) {

@@ -20,7 +20,10 @@ struct Ints {
   CSAKIT_HD int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i * stride] : static_cast<const int32_t*>(data)[i * stride];
   }
-  /// The same element without a branch, at whose end a GPU thread would wait for the load.
+  CSAKIT_HD uint32_t low_word(int64_t i) const {
+    return static_cast<const uint32_t*>(data)[i * (wide ? 2 * stride : stride)];
+  }
+  /// The element without a branch, at whose end a GPU thread would wait for the load.
   CSAKIT_HD int64_t unbranched(int64_t i) const {
 #ifdef __CUDA_ARCH__
     const int32_t* words = static_cast<const int32_t*>(data) + i * (wide ? 2 * stride : stride);

@@ -31,5 +31,19 @@ struct Items {
   }
 };
 
+/// `follow_previous`, once the addresses, none of which is null, have been worked out. ptxas would otherwise leave that
+/// arithmetic until after the wait, where it delays the loads and stores.
+struct FollowPrevious {
+  Order order = Order::kAfter;
+
+  CSAKIT_HD void operator()([[maybe_unused]] const auto*... addresses) const {
+#ifdef __CUDA_ARCH__
+    if (((addresses == nullptr) | ...)) asm volatile("exit;");
+    if (order == Order::kAfter) wait_for_previous();
+    release_next();
+#endif
+  }
+};
+
 }  // namespace
 }  // namespace csakit

@@ -86,8 +86,8 @@ struct IndexCodes {
     if constexpr (F == Format::kBf16) {
       codes.words = bf16_codes<N>(row.v);
     } else if constexpr (F == Format::kFp8) {
-      const float scale = row.template group_amax<kIndexWidth>(0) / kE4m3Max;
-      codes.words = e4m3_codes<N>(row.v, 1.0F / scale);
+      const float scale = e4m3_scale(row.template group_amax<kIndexWidth>(0));
+      codes.words = e4m3_codes<N>(row.v, inverse_scale(scale));
       codes.scale = bits_as<uint32_t>(scale);
     } else {
       codes.code_fp4(row);
@@ -100,6 +100,7 @@ struct IndexCodes {
 
  private:
   CSAKIT_HD void code_fp4(const Row<kIndexWidth, N>& row) {
+    static_assert(N % 8 == 0, "a lane codes whole words");
     constexpr int kSpan = lesser(N, int{kFp4Group});
     CSAKIT_UNROLL
     for (int offset = 0; offset < N; offset += kSpan) {

@@ -44,6 +44,27 @@ CSAKIT_HD uint32_t ue8m0_above(float value) { return (bits_as<uint32_t>(value) +
 /// `ue8m0_above(amax / 448)` without the division, for a finite amax of at least 2^-117. 448 is 1.75 * 2^8.
 CSAKIT_HD uint32_t e4m3_exponent(float amax) { return ((bits_as<uint32_t>(amax) + 0x1FFFFFU) >> 23) - 8; }
 
+/// amax / 448, correctly rounded, for a finite amax of at least 2^-100. A GPU's own division branches on the exponent.
+CSAKIT_HD float e4m3_scale(float amax) {
+#ifdef __CUDA_ARCH__
+  const float quotient = amax * (1 / kE4m3Max);
+  return fmaf(fmaf(quotient, -kE4m3Max, amax), 1 / kE4m3Max, quotient);
+#else
+  return amax / kE4m3Max;
+#endif
+}
+
+/// 1 / scale, likewise, for a scale between 2^-120 and 2^120.
+CSAKIT_HD float inverse_scale(float scale) {
+#ifdef __CUDA_ARCH__
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+  return fmaf(inverse, -fmaf(inverse, scale, -1.0F), inverse);
+#else
+  return 1 / scale;
+#endif
+}
+
 CSAKIT_HD float from_bf16(uint32_t code) { return bits_as<float>(code << 16); }
 
 /// Rounds to nearest even. NaN becomes 0x7FFF.
@@ -90,6 +111,18 @@ CSAKIT_HD uint32_t to_e4m3(float value) {
   // A unit in the last place of 2^14 is 2^-9, the step of the subnormals, so the addition does the rounding.
   const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 16384.0F) & 0xFU;
   return ((bits >> 24) & 0x80U) | (magnitude < (121U << 23) ? subnormal : normal);
+}
+
+CSAKIT_HD float from_e4m3(uint32_t code) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return __half2float(__nv_cvt_fp8_to_halfraw(static_cast<uint8_t>(code), __NV_E4M3));
+#else
+  const uint32_t magnitude = code & 0x7FU;
+  const auto as_normal = bits_as<float>((magnitude << 20) + (120U << 23));
+  // A subnormal code is worth twice that less the least normal value, which is the smaller for those codes alone.
+  const auto bits = bits_as<uint32_t>(lesser(as_normal, 2 * as_normal - 0x1p-6F));
+  return bits_as<float>(bits | (code & 0x80U) << 24 | (magnitude == 0x7FU ? 0x7FC00000U : 0U));
+#endif
 }
 
 /// Two codes, the first in the low byte.

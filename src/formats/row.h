@@ -1,8 +1,8 @@
 // One vector of channels and what is done to it before it is stored: the norm, RoPE and the Hadamard transform.
 //
 // A row is divided among Width / N lanes, N adjacent channels each. On a CPU one lane holds it all; on a GPU the lanes
-// are neighbours in a warp, all of whose threads must call together. Sums follow one tree for every N, and the build
-// never fuses a multiplication with an addition, so every division of a row gives the same bits.
+// are neighbours in a warp, all of whose threads must call together, or they are a whole block. Sums follow one tree
+// for every N, and the build never fuses a multiplication with an addition, so every division gives the same bits.
 #pragma once
 
 #include <cstdint>
@@ -150,6 +150,20 @@ CSAKIT_HD T partner_value(T value, [[maybe_unused]] int distance) {
 #endif
 }
 
+/// The largest value among `Lanes` neighbouring lanes.
+template <int Lanes>
+CSAKIT_HD uint32_t largest_of(uint32_t value) {
+  if constexpr (Lanes < 32) {
+    CSAKIT_UNROLL
+    for (int distance = 1; distance < Lanes; distance *= 2) value = greater(value, partner_value(value, distance));
+  } else {
+#ifdef __CUDA_ARCH__
+    value = __reduce_max_sync(0xFFFFFFFFU, value);
+#endif
+  }
+  return value;
+}
+
 /// Rotary angles: per position, the cosine and sine of each pair.
 struct RopeTable {
   Rows rows;
@@ -178,7 +192,7 @@ CSAKIT_HD void turn_pairs(float* values, const float* angles, float direction = 
 template <int Width, int N>
 struct Row {
   static constexpr int kLanes = Width / N;
-  static_assert(N % 8 == 0 && kLanes <= 32);
+  static_assert(N % 4 == 0 && kLanes <= 128);
 
   float v[N];
   int first = 0;  ///< The channel of `v[0]`.
@@ -203,20 +217,35 @@ struct Row {
     }
   }
 
-  /// What RMSNorm multiplies `count` channels by, if this row adds up to the sum of their squares.
+  /// What RMSNorm multiplies `count` channels by, if this row adds up to the sum of their squares. Unless
+  /// `Exact`, a GPU takes its approximate root, which is good to two units in the last place and has no branches.
+  template <bool Exact>
   CSAKIT_HD float norm_factor(int count, float eps) const {
     float sum = tree_sum(v);
     CSAKIT_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += partner_value(sum, distance);
-    return 1.0F / sqrtf(sum / static_cast<float>(count) + eps);
+    for (int distance = 1; distance < lesser(int{kLanes}, 32); distance *= 2) sum += partner_value(sum, distance);
+#ifdef __CUDA_ARCH__
+    if constexpr (kLanes > 32) {
+      __shared__ __align__(16) float warp_sums[kLanes / 32];  // So such a kernel may take only one norm.
+      if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
+      __syncthreads();
+      sum = tree_sum(warp_sums);
+    }
+#endif
+    const float mean = sum / static_cast<float>(count) + eps;
+#ifdef __CUDA_ARCH__
+    if constexpr (!Exact) return rsqrtf(mean);
+#endif
+    return 1.0F / sqrtf(mean);
   }
 
   /// RMSNorm with a weight.
+  template <bool Exact = true>
   CSAKIT_HD void normalize(const Row& weight, float eps) {
     Row squares;
     CSAKIT_UNROLL
     for (int i = 0; i < N; ++i) squares.v[i] = v[i] * v[i];
-    const float factor = squares.norm_factor(Width, eps);
+    const float factor = squares.template norm_factor<Exact>(Width, eps);
     CSAKIT_UNROLL
     for (int i = 0; i < N; ++i) v[i] = v[i] * factor * weight.v[i];
   }
@@ -227,11 +256,13 @@ struct Row {
     float v[kCount];
   };
 
+  CSAKIT_HD static int first_angle(int lane) {
+    return greater((lane % kLanes + 1) * N - Angles::kCount - (Width - kRopeWidth), 0);
+  }
+
   CSAKIT_HD static Angles load_angles(const float* table_row, int lane = 0) {
     Angles angles;
-    const int end = (lane % kLanes + 1) * N;
-    load_floats<Angles::kCount>(table_row, DType::kF32, greater(end - Angles::kCount - (Width - kRopeWidth), 0),
-                                angles.v);
+    load_floats<Angles::kCount>(table_row, DType::kF32, first_angle(lane), angles.v);
     return angles;
   }
 
@@ -243,7 +274,7 @@ struct Row {
 
   /// The orthonormal transform in natural order: stages at distances 1, 2, 4 and so on, then one scaling.
   CSAKIT_HD void hadamard() {
-    static_assert(Width == 128);
+    static_assert(Width == 128 && kLanes <= 32);
     butterflies<1>(v);
     CSAKIT_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -270,9 +301,7 @@ struct Row {
       amax = greater(amax, magnitude & (magnitude > kInfinity ? 0U : ~0U));
 #endif
     }
-    CSAKIT_UNROLL
-    for (int distance = 1; distance < Group / N; distance *= 2) amax = greater(amax, partner_value(amax, distance));
-    return bits_as<float>(lesser(amax, kInfinity - 1));
+    return bits_as<float>(lesser(largest_of<Group / N>(amax), kInfinity - 1));
   }
 
  private:

@@ -2,9 +2,10 @@
 
 namespace csakit {
 
-Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard) {
+Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard,
+                    int64_t max_heads) {
   check.require(freqs.shape[0] > 0, "freqs is empty");
-  check.require_range("the number of heads", raw.queries.shape[1], 1, kMaxIndexHeads);
+  check.require_range("the number of heads", raw.queries.shape[1], 1, max_heads);
   return {
       .values = Rows::of(raw.queries),
       .scales = {},
@@ -33,13 +34,14 @@ void run(const PrepareQueries& op, const Context& context) {
   const Checker check(op, context);
   const Format format = format_of_codes(check, "codes", op.codes, op.code_scales);
   const PrepareParams params{
-      .queries = resolve_raw(check, op.raw, op.freqs, format, op.hadamard),
+      .queries = resolve_raw(check, op.raw, op.freqs, format, op.hadamard, 1 << 16),
       .codes = Rows::of(op.codes),
       .code_scales = Rows::of(op.code_scales),
       .head_weights = Rows::of(op.head_weights),
       .tokens = op.codes.shape[0],
   };
   check.require_range("the number of tokens", params.tokens, 0, int64_t{1} << 24);
+  check.require_countable("heads", params.tokens, params.queries.heads);
   if (params.tokens > 0) launch_on(context, params);
 }
 

@@ -90,21 +90,25 @@ struct PrepareParams {
   Rows codes, code_scales, head_weights;
   int64_t tokens = 0;
 
-  /// Prepares a head and, if `store`, writes it. Every lane of the head calls. `guess` is as for `TokenAngles`.
-  template <Format F, int N>
-  CSAKIT_HD void prepare_head(int64_t token, int index, int64_t guess, int lane = 0, bool store = true) const {
+  /// Prepares a head and, if `store`, writes it. Every lane of the head calls.
+  template <Format F, int N, class Wait = NoWait>
+  CSAKIT_HD void prepare_head(int64_t token, int index, int lane = 0, bool store = true, const Wait& wait = {}) const {
+    const TokenAngles<Row<kIndexWidth, N>> angles(queries.rope, queries.positions, token, lane);
+    uint8_t* codes_out = codes.row(token, index) + lane * IndexCodes<F, N>::kBytes;
+    float* weight_out = head_weights.row<float>(token) + index;
+    wait(queries.values.row(token, index), queries.weights.row(token), codes_out, weight_out);
     const RawHead<N> loaded = queries.load_raw<N>(token, index, lane);
-    const TokenAngles<Row<kIndexWidth, N>> angles(queries.rope, queries.positions, token, guess, lane);
-    const QueryHead<F, N> head = queries.finish<F>(loaded, angles.get(), lane);
+    const QueryHead<F, N> head = queries.finish<F>(loaded, angles.load(), lane);
     if (!store) return;
-    head.codes.words.store_aligned(codes.row(token, index) + lane * IndexCodes<F, N>::kBytes);
+    head.codes.words.store_aligned(codes_out);
     if (lane != 0) return;
     if constexpr (F == Format::kFp4) code_scales.row<uint32_t>(token)[index] = head.codes.scale;
-    head_weights.row<float>(token)[index] = head.weight;
+    *weight_out = head.weight;
   }
 };
 
-Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard);
+Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard,
+                    int64_t max_heads = kMaxIndexHeads);
 
 /// The format that a tensor of codes stands for. Checks its width, and that `scales` is given for FP4 alone.
 Format format_of_codes(const Checker& check, const char* name, const Tensor& codes, const Tensor& scales);

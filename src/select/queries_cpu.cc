@@ -12,8 +12,7 @@ void launch<kTarget>(const PrepareParams& params, const Context& context) {
   const int heads = params.queries.heads;
   with_format(params.queries.format, [&]<Format F>() {
     for_each_index(context.threads, params.tokens, ceil_div(kTaskHeads, heads), [&](int64_t token) {
-      const int64_t position = params.queries.positions[token];
-      for (int head = 0; head < heads; ++head) params.prepare_head<F, kIndexWidth>(token, head, position);
+      for (int head = 0; head < heads; ++head) params.prepare_head<F, kIndexWidth>(token, head);
     });
   });
 }

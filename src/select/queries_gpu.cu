@@ -1,6 +1,7 @@
 // Maths:   RoPE, the Hadamard transform and quantisation of each head, as `Queries::finish` has them.
 // Traffic: 256 B read and 68 to 260 B written per bf16 head; bound by memory, or by latency for few tokens.
-// Threads: eight lanes per head, which takes the fewest shuffles, or sixteen for a shorter chain while SMs are idle.
+// Threads: eight lanes per head, which takes the fewest shuffles, or up to a warp for a shorter chain while SMs are
+// idle.
 #include "cuda/items.cuh"
 #include "cuda/usual.cuh"
 #include "select/queries.h"
@@ -9,7 +10,7 @@ namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kFewHeads = 4096;
+constexpr int kFewHeads = 2048;
 
 struct UsualQueries {
   CSAKIT_HD static void fix(auto& params, const auto& fix) {
@@ -22,9 +23,7 @@ template <Format F, int Lanes, class Usual>
 __global__ void __launch_bounds__(kThreads) prepare_queries_kernel(const __grid_constant__ PrepareParams given) {
   const PrepareParams params = assuming<Usual>(given);
   const Item head = Items<kThreads, Lanes>::mine(params.tokens, params.queries.heads);
-  const int64_t guess = params.queries.positions.unbranched(head.row);
-  follow_previous();
-  params.prepare_head<F, kIndexWidth / Lanes>(head.row, head.column, guess, head.lane, head.real);
+  params.prepare_head<F, kIndexWidth / Lanes>(head.row, head.column, head.lane, head.real, FollowPrevious{});
 }
 
 template <Format F, int Lanes, class Usual>
@@ -38,8 +37,10 @@ void launch_with(const PrepareParams& params, const Context& context) {
 template <>
 void launch<kTarget>(const PrepareParams& params, const Context& context) {
   with_format(params.queries.format, [&]<Format F>() {
+    constexpr int kMostLanes = F == Format::kFp4 ? 16 : 32;
     if (!is_usual<UsualQueries>(params)) return launch_with<F, 8, AnyOptions>(params, context);
-    if (params.tokens * params.queries.heads <= kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
+    if (params.tokens * params.queries.heads <= kFewHeads)
+      return launch_with<F, kMostLanes, UsualQueries>(params, context);
     launch_with<F, 8, UsualQueries>(params, context);
   });
 }

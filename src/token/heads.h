@@ -20,16 +20,18 @@ struct RopeParams {
   float sine_sign = 1;
   bool aligned = false;  ///< Whether every row starts at a multiple of 16 bytes.
 
-  /// Heads are numbered through `q` and then `k`. `guess` is as for `TokenAngles`.
-  template <int N>
-  CSAKIT_HD void rotate(int64_t token, int head, int64_t guess, int lane = 0) const {
+  /// Heads are numbered through `q` and then `k`.
+  template <int N, class Wait = NoWait>
+  CSAKIT_HD void rotate(int64_t token, int head, int lane = 0, const Wait& wait = {}) const {
     using Part = Row<kRopeWidth, N>;
-    uint8_t* row = k_heads == 0 || head < q_heads ? q.row(token, head) : k.row(token, head - q_heads);
+    const TokenAngles<Part> token_angles(rope, positions, token, lane);
+    uint8_t* row = head < q_heads ? q.row(token, head) : k.row(token, head - q_heads);
+    wait(row);
     Part part;
     part.first = lane * N;
     PackedFloats<N> packed;
     if (aligned) packed = PackedFloats<N>::load(row, q.dtype, part.first);
-    auto angles = TokenAngles<Part>(rope, positions, token, guess, lane).get();
+    auto angles = token_angles.load();
     if (aligned) {
       packed.unpack(part.v);
     } else {
@@ -56,14 +58,16 @@ struct NormRopeParams {
 
   /// A head is cut into spans from its end, so that the rotary channels always fall to the same lanes. The last two
   /// spans stay in registers, and any others are read twice. Every lane of a span calls.
-  template <int Span, int N>
-  CSAKIT_HD void process(int64_t token, int head, int64_t guess, int lane = 0) const {
+  template <int Span, int N, class Wait = NoWait>
+  CSAKIT_HD void process(int64_t token, int head, int lane = 0, const Wait& wait = {}) const {
     using Part = Row<Span, N>;
+    const TokenAngles<Part> token_angles(rope, positions, token, lane);
     const uint8_t* source = input.row(token, head);
     uint8_t* target = output.row(token, head);
     const int last = width - Span + lane * N;
+    wait(source, target);
     const Piece<N> held[2] = {load<N>(source, last), load<N>(source, last - Span)};
-    const TokenAngles<Part> angles(rope, positions, token, guess, lane);
+    const auto angles = token_angles.load();
 
     float factor = 1;
     if (normalizes) {
@@ -71,7 +75,7 @@ struct NormRopeParams {
       add_squares(held[0], squares);
       add_squares(held[1], squares);
       for (int first = last - 2 * Span; first >= 0; first -= Span) add_squares(load<N>(source, first), squares);
-      factor = squares.norm_factor(width, eps);
+      factor = squares.template norm_factor<false>(width, eps);
     }
     for (int first = last - 2 * Span; first >= 0; first -= Span) {
       store(target, first, scaled<Part>(load<N>(source, first), factor));
@@ -80,7 +84,7 @@ struct NormRopeParams {
     Part tail = scaled<Part>(held[0], factor);
     tail.first = lane * N;
     tail.round_to(input.dtype);
-    tail.rotate(angles.get());
+    tail.rotate(angles);
     store(target, last, tail);
   }
 

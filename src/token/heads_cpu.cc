@@ -9,11 +9,10 @@ namespace {
 
 constexpr int64_t kTaskChannels = 1 << 15;
 
-/// Calls `body(token, head, position)`.
+/// Calls `body(token, head)`.
 void for_each_head(const auto& params, int heads, int64_t width, const Context& context, const auto& body) {
   for_each_index(context.threads, params.tokens, ceil_div(kTaskChannels, heads * width), [&](int64_t token) {
-    const int64_t position = params.positions[token];
-    for (int head = 0; head < heads; ++head) body(token, head, position);
+    for (int head = 0; head < heads; ++head) body(token, head);
   });
 }
 
@@ -22,14 +21,13 @@ void for_each_head(const auto& params, int heads, int64_t width, const Context& 
 template <>
 void launch<kTarget>(const RopeParams& params, const Context& context) {
   for_each_head(params, params.q_heads + params.k_heads, kRopeWidth, context,
-                [&](int64_t token, int head, int64_t position) { params.rotate<kRopeWidth>(token, head, position); });
+                [&](int64_t token, int head) { params.rotate<kRopeWidth>(token, head); });
 }
 
 template <>
 void launch<kTarget>(const NormRopeParams& params, const Context& context) {
-  for_each_head(params, params.heads, params.width, context, [&](int64_t token, int head, int64_t position) {
-    params.process<kRopeWidth, kRopeWidth>(token, head, position);
-  });
+  for_each_head(params, params.heads, params.width, context,
+                [&](int64_t token, int head) { params.process<kRopeWidth, kRopeWidth>(token, head); });
 }
 
 }  // namespace csakit

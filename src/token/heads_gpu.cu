@@ -33,18 +33,14 @@ template <class Usual>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeParams given) {
   const RopeParams params = assuming<Usual>(given);
   const Item head = RopeItems::mine(params.tokens, params.q_heads + params.k_heads);
-  const int64_t guess = params.positions.unbranched(head.row);
-  follow_previous();
-  if (head.real) params.rotate<kChannels>(head.row, head.column, guess, head.lane);
+  if (head.real) params.rotate<kChannels>(head.row, head.column, head.lane, FollowPrevious{});
 }
 
 template <class Usual>
 __global__ void __launch_bounds__(kThreads) norm_rope_kernel(const __grid_constant__ NormRopeParams given) {
   const NormRopeParams params = assuming<Usual>(given);
   const Item head = NormItems::mine(params.tokens, params.heads);
-  const int64_t guess = params.positions.unbranched(head.row);
-  follow_previous();
-  if (head.real) params.process<32 * kChannels, kChannels>(head.row, head.column, guess, head.lane);
+  if (head.real) params.process<32 * kChannels, kChannels>(head.row, head.column, head.lane, FollowPrevious{});
 }
 
 }  // namespace

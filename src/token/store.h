@@ -24,19 +24,19 @@ struct StoreParams {
   bool normalizes = false, rotates = false;
   Order order = Order::kAfter;
 
-  /// For `TokenAngles`.
-  CSAKIT_HD int64_t guess_position(int64_t token) const { return rotates ? positions.unbranched(token) : 0; }
-
   /// Every lane of the row calls.
-  template <int Width, int N>
-  CSAKIT_HD void store(int64_t token, int64_t guess, int lane = 0, bool real = true) const {
+  template <int Width, int N, class Wait = NoWait>
+  CSAKIT_HD void store(int64_t token, int lane = 0, bool real = true, const Wait& wait = {}) const {
     using Entry = Row<Width, N>;
+    TokenAngles<Entry> token_angles;
+    if (rotates) token_angles = {rope, positions, token, lane};
+    wait(rows.row(token));
     const auto packed = PackedFloats<N>::load(rows.row(token), rows.dtype, lane * N);
     const int64_t location = locations.unbranched(token);
     PackedFloats<N> packed_weight;
-    TokenAngles<Entry> angles;
+    typename Entry::Angles angles;
     if (normalizes) packed_weight = PackedFloats<N>::load(weight.data, weight.dtype, lane * N);
-    if (rotates) angles = {rope, positions, token, guess, lane};
+    if (rotates) angles = token_angles.load();
 
     Entry entry;
     entry.first = lane * N;
@@ -44,9 +44,9 @@ struct StoreParams {
     if (normalizes) {
       Entry weights;
       packed_weight.unpack(weights.v);
-      entry.normalize(weights, eps);
+      entry.template normalize<false>(weights, eps);
     }
-    if (rotates) entry.rotate(angles.get());
+    if (rotates) entry.rotate(angles);
     store_entry(cache, real ? location : -1, entry);
   }
 };

@@ -10,9 +10,8 @@ template <>
 void launch<kTarget>(const StoreParams& params, const Context& context) {
   constexpr int kTaskTokens = 64;
   for_each_index(context.threads, params.tokens, kTaskTokens, [&](int64_t token) {
-    const int64_t position = params.guess_position(token);
-    if (params.width == kEntryWidth) return params.store<kEntryWidth, kEntryWidth>(token, position);
-    params.store<kIndexWidth, kIndexWidth>(token, position);
+    if (params.width == kEntryWidth) return params.store<kEntryWidth, kEntryWidth>(token);
+    params.store<kIndexWidth, kIndexWidth>(token);
   });
 }
 

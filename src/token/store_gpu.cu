@@ -1,6 +1,6 @@
 // Maths:   `StoreParams::store`: the norm, RoPE and the cache's coding.
 // Traffic: 1024 B read and 583 B written per bf16 row of an FP8 window; bound by memory, or by latency for few tokens.
-// Threads: a warp to a 512-wide row, and half a warp to a 128-wide one.
+// Threads: half a warp to a 128-wide row. A 512-wide one takes a warp, or a block while multiprocessors are idle.
 #include "cuda/items.cuh"
 #include "cuda/usual.cuh"
 #include "token/store.h"
@@ -9,9 +9,7 @@ namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
-
-template <int Width>
-constexpr int kLanes = Width == kEntryWidth ? 32 : 16;
+constexpr int kFewTokens = 256;
 
 /// `Fused` rows get the norm and RoPE here, and others have had them.
 template <int Width, DType Type, bool Fused, Format F = Format::kFp8>
@@ -25,31 +23,30 @@ struct UsualStore {
   }
 };
 
-template <int Width, class Usual>
+template <int Width, int Lanes, class Usual>
 __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__ StoreParams given) {
   const StoreParams params = assuming<Usual>(given);
-  const Item token = Items<kThreads, kLanes<Width>>::mine(params.tokens, 1);
-  const int64_t guess = params.guess_position(token.row);
-  if (params.order == Order::kAfter) wait_for_previous();
-  release_next();
-  params.store<Width, Width / kLanes<Width>>(token.row, guess, token.lane, token.real);
+  const Item token = Items<kThreads, Lanes>::mine(params.tokens, 1);
+  params.store<Width, Width / Lanes>(token.row, token.lane, token.real, FollowPrevious{params.order});
   if (params.order == Order::kBeside && (blockIdx.x | threadIdx.x) == 0) wait_for_previous();
 }
 
-template <int Width, class... Fused>
+template <int Width, int Lanes, class... Fused>
 void launch_with(const StoreParams& params, const Context& context) {
-  const Grid grid = Items<kThreads, kLanes<Width>>::grid(params.tokens, 1);
+  const Grid grid = Items<kThreads, Lanes>::grid(params.tokens, 1);
   with_usual<Fused..., UsualStore<Width, DType::kF32, false>, UsualStore<Width, DType::kBf16, false>>(
-      params, [&]<class Usual>() { launch_kernel(store_kernel<Width, Usual>, grid, context, params); });
+      params, [&]<class Usual>() { launch_kernel(store_kernel<Width, Lanes, Usual>, grid, context, params); });
 }
 
 }  // namespace
 
 template <>
 void launch<kTarget>(const StoreParams& params, const Context& context) {
-  if (params.width == kIndexWidth) return launch_with<kIndexWidth>(params, context);
-  launch_with<kEntryWidth, UsualStore<kEntryWidth, DType::kBf16, true>,
-              UsualStore<kEntryWidth, DType::kBf16, true, Format::kBf16>>(params, context);
+  using Window = UsualStore<kEntryWidth, DType::kBf16, true>;
+  using Bf16Window = UsualStore<kEntryWidth, DType::kBf16, true, Format::kBf16>;
+  if (params.width == kIndexWidth) return launch_with<kIndexWidth, 16>(params, context);
+  if (params.tokens <= kFewTokens) return launch_with<kEntryWidth, kThreads, Window, Bf16Window>(params, context);
+  launch_with<kEntryWidth, 32, Window, Bf16Window>(params, context);
 }
 
 }  // namespace csakit

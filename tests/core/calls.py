@@ -112,6 +112,11 @@ def _store(device):
     return lambda: csakit.store_entries(**moved(inputs, device))
 
 
+def _load(device):
+    cache = torch.randint(60, 126, (2, csakit.page_bytes(512)), dtype=torch.uint8)
+    return lambda: csakit.load_entries(cache.to(device), ints([70, -1, 3]).to(device))
+
+
 def _hash_route(device):
     inputs = torch.randn(3, 20), ints([3, 1, 4]), torch.randint(20, (5, 6), dtype=torch.int32)
     return lambda: csakit.hash_route(*(tensor.to(device) for tensor in inputs), shared_experts=1)
@@ -166,6 +171,7 @@ _MAKERS = {
     "rope": _rope,
     "norm_rope": _norm_rope,
     "store_entries": _store,
+    "load_entries": _load,
     "hash_route": _hash_route,
     "mask_routes": lambda device: lambda: csakit.mask_routes(ints([[1, 2]] * 3).to(device), ints([2]).to(device)),
     "swiglu-plain": lambda device: _swiglu(device, False),

@@ -41,7 +41,7 @@ def test_matches_the_reference(device, format, dtype):
 
 
 @every_format
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (3, 7), (17, 8), (2, 24), (33, 32)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (3, 7), (17, 8), (2, 24), (33, 32), (2, 300)])
 def test_any_number_of_heads_without_the_transform(device, format, tokens, heads):
     raw, positions = torch.randn(tokens, heads, 128).bfloat16(), torch.randint(50, (tokens,))
     check(device, raw, positions, format, weight_scale=0.25, hadamard=False)
@@ -57,6 +57,18 @@ def test_complex_angles_are_the_same_table(device):
     freqs = random_freqs(4).to(device)
     got = csakit.prepare_queries(*inputs, torch.view_as_complex(freqs.view(4, 32, 2)))
     expect_same(got.codes, csakit.prepare_queries(*inputs, freqs).codes, "codes")
+
+
+@pytest.mark.sanitize
+@every_format
+def test_a_token_has_the_same_bytes_in_a_small_and_a_large_batch(device, format):
+    inputs = torch.randn(3, 64, 128).bfloat16(), torch.randn(3, 64).bfloat16(), torch.arange(3)
+    freqs, source = random_freqs(3).to(device), torch.randint(3, (41,))
+    few = csakit.prepare_queries(*(tensor.to(device) for tensor in inputs), freqs, format=format)
+    many = csakit.prepare_queries(*(tensor[source].to(device) for tensor in inputs), freqs, format=format)
+    for name, got, wanted in zip(few._fields, many, few, strict=True):
+        if wanted is not None:
+            expect_same(got.view(torch.uint8), wanted.view(torch.uint8).cpu()[source], name)
 
 
 def test_a_token_has_the_same_bytes_among_more_than_65535(device):

@@ -1,4 +1,4 @@
-"""Stores of single tokens' rows into caches."""
+"""Stores of single tokens' rows into caches, and loads from them."""
 
 import pytest
 import torch
@@ -93,6 +93,33 @@ def test_a_row_has_the_same_bytes_among_more_than_65535(device):
     layout, rows, source = Layout("fp4", 128), random_rows(37, 128), torch.randint(37, (70000,))
     many = stored(device, layout, rows[source], torch.arange(70000), pages=1094)
     expect_same(many, stored(device, layout, rows, torch.arange(37))[source], "entries")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("format", ["fp8", "bf16"])
+def test_a_window_entry_has_the_same_bytes_in_a_decode_and_a_prefill(device, format):
+    layout, rows, source = Layout(format, 512, 256), random_rows(9, 512), torch.randint(9, (301,))
+    options = {"weight": torch.randn(512).bfloat16(), "freqs": random_freqs(9)}
+    few = stored(device, layout, rows, torch.arange(9), positions=torch.arange(9), **options)
+    expect_same(
+        stored(device, layout, rows[source], torch.arange(301), positions=source, **options), few[source], "rows"
+    )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("page_size", [1, 64])
+def test_loading_decodes_every_code(device, dtype, page_size):
+    layout = Layout("fp8", 512, page_size)
+    cache = torch.randint(256, (PAGES, layout.page_bytes), dtype=torch.uint8)
+    cache[:, 576 * page_size :] = torch.randint(100, 140, (PAGES, layout.page_bytes - 576 * page_size))
+    cache[0, :256] = torch.arange(256)
+    held, outside = torch.randperm(PAGES * page_size), torch.tensor([-1, PAGES * page_size, 2**32, *WILD[-3:]])
+    out = Guarded((len(held) + len(outside), 512), dtype, device, gap=8)
+    locations = torch.cat([held, outside]).to(device)
+    csakit.load_entries(spaced(cache, device, 16, 16), locations, page_size=page_size, out=out.tensor)
+    wanted = torch.cat([layout.values(cache[layout.places(held)]), torch.zeros(len(outside), 512)]).to(dtype)
+    torch.testing.assert_close(out.read("out"), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_rows(device):

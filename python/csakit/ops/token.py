@@ -58,6 +58,16 @@ def store_entries(
     native.store_entries.default(rows, cache, locations, weight, table, positions, format, page_size, eps)
 
 
+def load_entries(
+    cache: torch.Tensor, locations: torch.Tensor, *, page_size: int = 64, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Decodes entries of a 512-wide FP8 cache into `[tokens, 512]`, by default bf16. One outside it gives zeros."""
+    if out is None:
+        out = cache.new_empty((locations.numel(), 512), dtype=torch.bfloat16)
+    native.load_entries.default(cache, locations, out, page_size)
+    return out
+
+
 def copy_entries(
     sources: torch.Tensor,
     targets: torch.Tensor,
