@@ -1,24 +1,23 @@
 """The peer on a CPU: eager PyTorch. Its products run in whichever of float32 and bf16 is faster on the machine."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 
 import torch
 
-from csakit.bench import attention, cases
+from csakit.bench import attention, cases, torch_per_token
 from csakit.bench.inputs import K
 from csakit.bench.limits import cpu_product
+from csakit.bench.per_token import PerToken
 from csakit.bench.timing import Call
+from csakit.bench.torch_per_token import FP8_VALUES, quantise
 from csakit.layer import plain
 from csakit.layer.config import INDEX_WIDTH, PAGE_SIZE, ROTARY_WIDTH
 from csakit.ops.attend import SCALE
 from csakit.ops.formats import window_of
 from csakit.ops.select import Queries, weight_scale_for
 
-_FP8 = torch.float8_e4m3fn
 _HADAMARD = plain.hadamard_matrix(INDEX_WIDTH, torch.float32)
-# Looking codes up is several times as fast as torch's conversion from FP8.
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(_FP8).float()
 _PRODUCTS_AT_A_TIME = 1 << 24
 _TOKENS_AT_A_TIME = 4
 
@@ -87,20 +86,18 @@ def _(case: cases.PrepareQueries) -> Call:
     return lambda layer: _prepare(case, layer, case.positions)
 
 
-def _quantise(rows: torch.Tensor, power_of_two: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-4) / torch.finfo(_FP8).max
-    if power_of_two:
-        scales = scales.log2().ceil().exp2()
-    return (rows / scales).to(_FP8), scales[..., 0]
+@call_for.register
+def _(case: PerToken) -> Call | None:
+    return partial(case.call, torch_per_token) if hasattr(torch_per_token, case.kind.function) else None
 
 
 def _widen(codes: torch.Tensor) -> torch.Tensor:
-    return _FP8_VALUES.to(cpu_product()[0]).index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)
+    return FP8_VALUES.to(cpu_product()[0]).index_select(0, codes.view(torch.uint8).int().flatten()).view(codes.shape)
 
 
 def _prepare(case: cases.Index | cases.PrepareQueries, layer: int, positions: torch.Tensor) -> Queries:
     raw = case.queries[layer]
-    codes, scales = _quantise(plain.rotate(raw.float(), plain.as_turns(case.freqs)[positions, None]) @ _HADAMARD)
+    codes, scales = quantise(plain.rotate(raw.float(), plain.as_turns(case.freqs)[positions, None]) @ _HADAMARD)
     return Queries(codes, case.weights[layer] * scales * weight_scale_for(raw, None))
 
 
@@ -158,8 +155,8 @@ def _compressors(case: cases.Compress) -> Callable[[int], None]:
             pooled = plain.pool(values, gates)
             entries = plain.rotate(plain.normalise(pooled, module.norm.weight, module.eps), turns)
             if module.width == INDEX_WIDTH:
-                _quantise(entries @ _HADAMARD)
+                quantise(entries @ _HADAMARD)
             else:
-                _quantise(entries[:, :-ROTARY_WIDTH].unflatten(1, (-1, 64)), power_of_two=True)
+                quantise(entries[:, :-ROTARY_WIDTH].unflatten(1, (-1, 64)), power_of_two=True)
 
     return run

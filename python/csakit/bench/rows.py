@@ -10,6 +10,7 @@ import torch
 from csakit.bench import attention, cases, dropin_cases
 from csakit.bench.inputs import DISTRIBUTIONS, HEADS, K
 from csakit.bench.limits import Work
+from csakit.bench.per_token import KINDS, PerToken
 from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS
 from csakit.ops.formats import Format, page_bytes
 
@@ -145,6 +146,13 @@ def dropin_contiguous_scores(tokens: int, keys: int, by_key: bool) -> Row:
     return _dropin(name, work, dropin_cases.ContiguousScores, tokens, keys, by_key)
 
 
+def per_token(name: str, tokens: int) -> Row:
+    kind = KINDS[name]
+    return Row(
+        f"{name}/{tokens}", Work(bytes=tokens * kind.token_bytes), 4 if tokens > 512 else 40, PerToken, (kind, tokens)
+    )
+
+
 def _pairs(shapes: Mapping[_Key, Sequence[int]]) -> list[tuple[_Key, int]]:
     return [(first, second) for first, seconds in shapes.items() for second in seconds]
 
@@ -187,6 +195,7 @@ ROWS = [
     *(dropin_pypto(*kind, 64, 4096) for kind in ((4, ENTRY_WIDTH), (4, INDEX_WIDTH), (128, ENTRY_WIDTH))),
     *(row for shape in ((1, 32768), (64, 8192)) for row in dropin_selection(*shape)),
     *(dropin_contiguous_scores(512, 8192, by_key) for by_key in (False, True)),
+    *(per_token(name, tokens) for name in KINDS for tokens in (1, 64, 8192)),
     _beyond("drafts4", select_decode(16, 32768, drafts=4)),
     _beyond("fp4", select_decode(64, 32768, format="fp4")),
     _beyond("scratch256MiB", select_prefill(8192, 262144)),
