@@ -10,7 +10,7 @@ import pytest
 from csakit.dropin import deep_gemm, dsv4, kpool
 
 SGLANG_FILES = [
-    *(f"attention/dsv4/{name}.py" for name in ("attn", "compress", "norm_rope", "topk")),
+    *(f"attention/dsv4/{name}.py" for name in ("attn", "compress", "dequant_k_cache", "norm_rope", "topk")),
     "attention/dsa/kpool_topk_transform.py",
     "activation/silu_and_mul_clamp.py",
     "gemm/bf16_fp32.py",
