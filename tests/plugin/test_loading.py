@@ -62,6 +62,13 @@ def test_an_unknown_version_is_left_alone(server, version, known):
         assert version in report["problem"]
 
 
+def test_rocm_is_left_alone(server):
+    torch.version.hip = "7.0"
+    (line,) = server.load("on")
+    assert "replaces nothing: it has no kernels for ROCm" in line
+    assert patched() == set()
+
+
 def _another_seam(self, x, other):
     pass
 

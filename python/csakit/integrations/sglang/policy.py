@@ -30,6 +30,8 @@ def obstacle(switch: Switch) -> str | None:
     """Why no hook is installed at all."""
     if switch == "off":
         return "CSAKIT_SGLANG is off"
+    if torch.version.hip:
+        return "it has no kernels for ROCm"
     version = import_module("sglang").__version__
     if re.sub(r"(\.post\d+)?(\+.*)?$", "", version) not in KNOWN_RELEASES:
         return f"it knows SGLang {', '.join(KNOWN_RELEASES)}, but this is {version}"
