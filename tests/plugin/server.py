@@ -29,7 +29,6 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import csakit
 from csakit.integrations import sglang as plugin
 from csakit.integrations.sglang.hooks import HOOKS
 from tests.compress.layer import Layer
@@ -108,15 +107,6 @@ def csakit_calls():
 
     with Recorder():
         yield names
-
-
-def _prepare_queries(queries, weights, scale, turns, positions):
-    codes, weights, _ = csakit.prepare_queries(queries, weights, positions, turns, weight_scale=scale)
-    return codes, weights[..., None]
-
-
-# The stock kernel needs a GPU.
-pkgutil.resolve_name(C4Indexer.__module__).fused_q_indexer_rope_hadamard_quant = _prepare_queries
 
 
 class Backend(C4IndexerBackendMixin, CompressorBackendMixin):

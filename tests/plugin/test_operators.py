@@ -10,6 +10,8 @@ import torch
 from csakit.dropin import dsv4
 from csakit.integrations.sglang.hooks import HOOKS
 from tests.core.harness import ints
+from tests.dropin.expected import expect_right
+from tests.dropin.per_token import CALLS, Call
 from tests.dropin.sequences import Sequences, Store
 from tests.dropin.test_deep_gemm import contiguous_arguments, expect_logits, paged_arguments
 from tests.dropin.test_selection import check_paged
@@ -17,6 +19,7 @@ from tests.plugin.steps import STEPS, select
 from tests.reference import indexer
 from tests.reference.compare import expect_same
 from tests.select.cases import Scoring
+from tests.token.caches import Caches
 
 CPU = torch.device("cpu")
 
@@ -39,7 +42,7 @@ def test_the_stock_compressor_runs_on_csakits_operators(server, options):
         for seam in ["forward_core_compressor"] + ["forward_indexer_compressor"] * (attention.ratio == 4):
             with server.csakit_calls() as calls:
                 attention.call(seam)
-            assert calls[-2:] == ["compress", "finish_entries"]
+            assert calls == ["compress", "finish_entries"]
         attention.layer.finish(attention.step)
 
 
@@ -104,6 +107,26 @@ def test_both_scorers(server):
     ragged = Scoring("fp8", [299, 300, 70], [0, 0, 1], page_size=None)
     *leading, starts, ends = contiguous_arguments(ragged, CPU)
     expect_logits(ragged, deep_gemm.fp8_mqa_logits(*leading, ks=starts, ke=ends, max_seqlen_k=320), False)
+
+
+def test_per_token_and_expert_calls(server):
+    server.load("on")
+    torch.manual_seed(0)
+    # The product is torch's own in both packages, so it has no hook.
+    for name in (name for name in CALLS if name != "linear_bf16_fp32"):
+        call = Call(name, CPU)
+        with server.csakit_calls() as calls:
+            results = call.run(server.named(call.function))
+        assert calls, f"{name} did not reach csakit"
+        expect_right(call, results)
+
+
+def test_offload(server):
+    server.load("on")
+    sources, targets = Caches(3, 256, 64, CPU), Caches(3, 256, 64, CPU, host=True)
+    here, there = torch.randperm(256)[:99], torch.randperm(256)[:99]
+    server.named("transfer_cache_dsv4_mla")(sources.addresses, targets.addresses, here, there)
+    targets.expect_copied(sources, here, there)
 
 
 def test_the_stock_kernel_gets_what_a_drop_in_refuses(server):
