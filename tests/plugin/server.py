@@ -1,7 +1,8 @@
 """As much of an SGLang server as runs on a CPU. Only a test's own process imports this.
 
 The loader, the cache pools, the compressor and indexer modules, the batch, the indexer's metadata and the backend's two
-mixins are SGLang's own. The rest of the backend and its metadata are stand-ins, and so is DeepGEMM.
+mixins are SGLang's own. The rest of the backend and its metadata are stand-ins, and so are DeepGEMM and
+FlashMLA.
 """
 
 import functools
@@ -61,6 +62,9 @@ def fp8_mqa_logits(q, kv, weights, ks, ke, clean_logits=False, max_seqlen_k=0):
 
 
 _install("deep_gemm", fp8_paged_mqa_logits, fp8_mqa_logits)
+# SGLang's own wrappers are what is hooked, and they call this mock.
+flash_mla = sys.modules["flash_mla"] = mock.Mock()
+sys.modules["flash_mla.flash_mla_interface"] = SimpleNamespace(FlashMLASchedMeta=SimpleNamespace)
 
 
 def unhook(*names):

@@ -1,6 +1,7 @@
 """Single operators, called by SGLang's names after its loader has run."""
 
 import inspect
+import math
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from tests.dropin.expected import expect_right
 from tests.dropin.per_token import CALLS, Call
 from tests.dropin.sequences import Sequences, Store
 from tests.dropin.test_deep_gemm import contiguous_arguments, expect_logits, paged_arguments
+from tests.dropin.test_flash_mla import decode_arguments, decode_case, prefill_arguments, prefill_case
 from tests.dropin.test_selection import check_paged
 from tests.plugin.steps import STEPS, select
 from tests.reference import indexer
@@ -127,6 +129,28 @@ def test_offload(server):
     here, there = torch.randperm(256)[:99], torch.randperm(256)[:99]
     server.named("transfer_cache_dsv4_mla")(sources.addresses, targets.addresses, here, there)
     targets.expect_copied(sources, here, there)
+
+
+def test_decode_attention(server):
+    server.load("on")
+    attend, case = server.named("flash_mla_with_kvcache"), decode_case(64, 3)
+    arguments = decode_arguments(case, CPU) | {"tile_scheduler_metadata": SimpleNamespace(), "is_fp8_kvcache": True}
+    out, lse = attend(**arguments, softmax_scale=512**-0.5, use_legacy=True)
+    case.expect([out[:, 0], lse[..., 0]], empty_lse=torch.inf)
+
+    stock = server.flash_mla.flash_mla_with_kvcache
+    stock.assert_not_called()
+    other_model = {"k_cache": torch.zeros(1, 64, 1, 656, dtype=torch.uint8)}
+    for changes in ({"heads_per_group": 8}, {"indices": None}, other_model):
+        assert attend(**arguments | changes) is stock.return_value
+
+
+@pytest.mark.parametrize(("options", "unit"), [({}, math.log(2)), ({"use_legacy": False}, 1)], ids=["base 2", "base e"])
+def test_prefill_attention(server, options, unit):
+    server.load("on")
+    case = prefill_case(64, 4)
+    out, top, lse = server.named("flash_mla_sparse_fwd")(**prefill_arguments(case, CPU), d_v=512, **options)
+    case.expect([out, lse * unit, top * unit], empty_lse=torch.inf)
 
 
 def test_the_stock_kernel_gets_what_a_drop_in_refuses(server):

@@ -43,4 +43,6 @@ HOOKS = (
     _operator(f"{_KERNELS}.moe.dsv4", dsv4.silu_and_mul_masked_post_quant),
     _operator(f"{_KERNELS}.activation.silu_and_mul_clamp", dsv4.silu_and_mul_clamp),
     _operator(f"{_KERNELS}.activation.silu_and_mul_clamp", dsv4.silu_and_mul_contig_post_quant),
+    _operator(f"{_KERNELS}.attention.flash_mla_interface", adapters.flash_mla_with_kvcache),
+    _operator(f"{_KERNELS}.attention.flash_mla_interface", adapters.flash_mla_sparse_fwd),
 )
