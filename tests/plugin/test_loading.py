@@ -87,7 +87,7 @@ def test_a_changed_seam_is_left_alone(server, changed, reason):
 def test_a_hook_that_sglang_fails_to_apply_is_reported(server):
     registry = import_module("sglang.srt.plugins").HookRegistry
     with mock.patch.object(registry, "_apply_target", side_effect=OSError):
-        server.load("auto")
+        server.load("on")
     report = status.load_and_inspect()
     assert applied(report) == set()
     assert "did not apply" in report["hooks"][SEAM]["detail"]
@@ -112,8 +112,10 @@ def test_info_runs_the_loader_in_another_process(sglang_folder, monkeypatch):
     monkeypatch.setattr("csakit.cli.info.gpus", list)
     monkeypatch.delenv("CSAKIT_SGLANG", raising=False)
     out = command("info").out
-    assert f"1.0.1: {len(FASTER)} of {len(HOOKS)} hooks applied, but no GPU here" in out
-    assert f"csakit ({FASTER[SEAM][0]}, on Hopper): " in out
+    # That process has neither DeepGEMM nor FlashMLA.
+    wanted = [name for name in FASTER if "mqa_logits" not in name and not name.startswith("flash_mla")]
+    assert f"1.0.1: {len(wanted)} of {len(HOOKS)} hooks applied, but no GPU here" in out
+    assert f"csakit ({FASTER[wanted[0]][0]}" in out
 
 
 def test_info_says_when_sglang_is_absent(monkeypatch):
