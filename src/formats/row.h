@@ -109,9 +109,43 @@ struct PackedFloats {
   }
 };
 
+#ifdef __CUDA_ARCH__
+template <int N>
+using EarlyFloats = PackedFloats<N>;
+#else
+/// `PackedFloats` for memory that will not change before `unpack`. A CPU stalls on reading back a copy, and looks ahead
+/// by itself, so it keeps only the address.
+template <int N>
+struct EarlyFloats {
+  const uint8_t* address;
+  DType type;
+
+  CSAKIT_HD static EarlyFloats load(const void* array, DType type, int first) {
+    return {static_cast<const uint8_t*>(array) + int64_t{first} * size_of(type), type};
+  }
+
+  CSAKIT_HD void unpack(float* __restrict values) const {
+    if (type == DType::kF32) {
+      for (int64_t i = 0; i < N; ++i) values[i] = element<float>(i);
+    } else if (type == DType::kBf16) {
+      for (int64_t i = 0; i < N; ++i) values[i] = from_bf16(element<uint16_t>(i));
+    } else {
+      for (int64_t i = 0; i < N; ++i) values[i] = from_f16(element<uint16_t>(i));
+    }
+  }
+
+  template <class T>
+  CSAKIT_HD T element(int64_t i) const {
+    T value;
+    memcpy(&value, address + i * sizeof(T), sizeof(T));
+    return value;
+  }
+};
+#endif
+
 template <int N>
 CSAKIT_HD void load_floats(const void* array, DType type, int first, float* values) {
-  PackedFloats<N>::load(array, type, first).unpack(values);
+  EarlyFloats<N>::load(array, type, first).unpack(values);
 }
 
 template <int N>

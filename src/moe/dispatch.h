@@ -26,12 +26,12 @@ struct DispatchParams {
   /// N columns from `column` on. Every lane of the group calls.
   template <int Group, int N>
   CSAKIT_HD void quantize(uint32_t token, int column, bool real = true) const {
-    auto packed = PackedFloats<N>::load(hidden.row(token), DType::kBf16, column);
+    const auto packed = EarlyFloats<N>::load(hidden.row(token), DType::kBf16, column);
     const uint32_t keep = is_padding(token) ? 0U : ~0U;
-    CSAKIT_UNROLL
-    for (int i = 0; i < N / 2; ++i) packed.words.at[i] &= keep;
     Row<Group, N> values;
     packed.unpack(values.v);
+    CSAKIT_UNROLL
+    for (float& value : values.v) value = bits_as<float>(bits_as<uint32_t>(value) & keep);
     const auto group = GroupScale::power_of_two_for(values.template group_amax<Group>(0, kLeastAmax));
     if (!real) return;
     e4m3_codes<N>(values.v, group.factor).store(codes.row(token) + column);

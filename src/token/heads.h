@@ -29,19 +29,16 @@ struct RopeParams {
     wait(row);
     Part part;
     part.first = lane * N;
-    PackedFloats<N> packed;
-    if (aligned) packed = PackedFloats<N>::load(row, q.dtype, part.first);
-    auto angles = token_angles.load();
     if (aligned) {
+      const auto packed = EarlyFloats<N>::load(row, q.dtype, part.first);
+      const auto angles = token_angles.load();
       packed.unpack(part.v);
-    } else {
-      CSAKIT_UNROLL
-      for (int i = 0; i < N; ++i) load_floats<1>(row, q.dtype, part.first + i, part.v + i);
+      turn_pairs<N>(part.v, angles.v, sine_sign);
+      return store_floats<N>(row, q.dtype, part.first, part.v);
     }
     CSAKIT_UNROLL
-    for (int i = 0; i < N; ++i) angles.v[i] *= i % 2 == 0 ? 1.0F : sine_sign;
-    part.rotate(angles);
-    if (aligned) return store_floats<N>(row, q.dtype, part.first, part.v);
+    for (int i = 0; i < N; ++i) load_floats<1>(row, q.dtype, part.first + i, part.v + i);
+    turn_pairs<N>(part.v, token_angles.load().v, sine_sign);
     CSAKIT_UNROLL
     for (int i = 0; i < N; ++i) store_floats<1>(row, q.dtype, part.first + i, part.v + i);
   }
@@ -92,16 +89,16 @@ struct NormRopeParams {
   /// One lane's channels from `first`. If that is negative the lane has none, and what it loads is not used.
   template <int N>
   struct Piece {
-    PackedFloats<N> values, weights;
+    EarlyFloats<N> values, weights;
     int first;
   };
 
   template <int N>
   CSAKIT_HD Piece<N> load(const uint8_t* source, int first) const {
-    Piece<N> piece;
+    Piece<N> piece{};
     piece.first = first;
-    piece.values = PackedFloats<N>::load(source, input.dtype, greater(first, 0));
-    if (weighted) piece.weights = PackedFloats<N>::load(weight.data, weight.dtype, greater(first, 0));
+    piece.values = EarlyFloats<N>::load(source, input.dtype, greater(first, 0));
+    if (weighted) piece.weights = EarlyFloats<N>::load(weight.data, weight.dtype, greater(first, 0));
     return piece;
   }
 

@@ -31,11 +31,11 @@ struct StoreParams {
     TokenAngles<Entry> token_angles;
     if (rotates) token_angles = {rope, positions, token, lane};
     wait(rows.row(token));
-    const auto packed = PackedFloats<N>::load(rows.row(token), rows.dtype, lane * N);
+    const auto packed = EarlyFloats<N>::load(rows.row(token), rows.dtype, lane * N);
     const int64_t location = locations.unbranched(token);
-    PackedFloats<N> packed_weight;
+    EarlyFloats<N> packed_weight{};
     typename Entry::Angles angles;
-    if (normalizes) packed_weight = PackedFloats<N>::load(weight.data, weight.dtype, lane * N);
+    if (normalizes) packed_weight = EarlyFloats<N>::load(weight.data, weight.dtype, lane * N);
     if (rotates) angles = token_angles.load();
 
     Entry entry;
