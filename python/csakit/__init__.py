@@ -2,8 +2,14 @@
 
 from importlib.metadata import version
 
+from csakit.layer.attention import AttentionLayer
+from csakit.layer.cache import PagedCache
+from csakit.layer.checkpoint import load_layer
 from csakit.layer.compressor import Compressor
+from csakit.layer.config import MODELS, ModelConfig, Rotary
+from csakit.layer.ledger import CacheFullError
 from csakit.layer.rotary import rotary_table
+from csakit.layer.step import Step
 from csakit.ops.attend import Entries, sparse_attention
 from csakit.ops.compress import Branch, compress
 from csakit.ops.formats import new_cache, new_state, page_bytes
@@ -17,12 +23,19 @@ from csakit.ops.token import copy_entries, load_entries, norm_rope, rope, store_
 __version__ = version("csakit")
 
 __all__ = [
+    "MODELS",
+    "AttentionLayer",
     "Branch",
+    "CacheFullError",
     "Compressor",
     "Entries",
+    "ModelConfig",
+    "PagedCache",
     "Plan",
     "Queries",
+    "Rotary",
     "Routes",
+    "Step",
     "StepAttention",
     "accept_drafts",
     "backend",
@@ -34,6 +47,7 @@ __all__ = [
     "index_scores",
     "index_topk",
     "load_entries",
+    "load_layer",
     "mask_routes",
     "new_cache",
     "new_state",

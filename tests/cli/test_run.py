@@ -8,15 +8,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import csakit
-from csakit.layer import selector
+from csakit.cli.plot import PicksPlot
+from csakit.layer import core
 from tests.cli.command import assert_refused, command, on_best_paths
-from tests.layer.checkpoints import HIDDEN, LAYER, K, named, random_weights, write
+from tests.layer.cases import expect_close
+from tests.layer.checkpoints import HIDDEN, LAYER, K, every_kind, named, random_weights, write
 
 
 @pytest.fixture
 def small(tmp_path):
     """The arguments that run a small layer."""
-    return "run", "--checkpoint", write(tmp_path / "model"), "--layer", LAYER
+    return "run", "--checkpoint", write(tmp_path / "model", every_kind()), "--layer", LAYER
 
 
 @pytest.fixture
@@ -37,27 +39,41 @@ def assert_verified(outcome):
 
 
 @on_best_paths
+def test_seeded_layers_of_all_three_kinds(device):
+    report = assert_verified(command("run", "--json", "--context", 136, "--decode", 2, "--device", device))
+    assert (report["backend"], report["hidden_size"], report["k"]) == (csakit.backend(device), 4096, 512)
+    assert (report["prefill_tokens"], report["decode_tokens"]) == (134, 2)
+    assert [layer["ratio"] for layer in report["layers"]] == [0, 4, 128]
+    window, state = 3 * 37440, 8 * 4 * (512 + 128) * 4
+    assert [layer["cache_bytes"] for layer in report["layers"]][:2] == [window, window + state + 37440 + 8448]
+
+
+@on_best_paths
+def test_seeded_pro(device):
+    report = assert_verified(
+        command("run", "--json", "--model", "pro", "--ratio", 4, "--context", 4, "--device", device)
+    )
+    assert (report["hidden_size"], report["heads"], report["k"], len(report["layers"])) == (7168, 128, 1024, 1)
+
+
 @pytest.mark.parametrize(
-    ("model", "hidden_size", "k", "context"), [("flash", 4096, 512, 2304), ("pro", 7168, 1024, 40)]
+    ("layer", "keys", "stages"),
+    [
+        (0, "fp8", ""),
+        (3, "fp8", "entries"),
+        *((LAYER, keys, "entries keys queries picks") for keys in ("fp8", "bf16", "fp4")),
+    ],
 )
-def test_seeded_models(device, model, hidden_size, k, context):
-    options = "--model", model, "--context", context, "--decode", 8, "--device", device
-    report = assert_verified(command("run", "--json", *options))
-    assert (report["backend"], report["hidden_size"], report["k"]) == (csakit.backend(device), hidden_size, k)
-    assert (report["prefill_tokens"], report["decode_tokens"]) == (context - 8, 8)
-    assert report["cache_bytes"] == -(-context // 256) * (37440 + 8448)
-
-
-@pytest.mark.parametrize("keys", ["fp8", "bf16", "fp4"])
-def test_every_format_passes_on_every_path(small, device, keys):
+def test_every_kind_and_format_passes_on_every_path(small, device, layer, keys, stages):
     options = "--keys", keys, "--context", 601, "--batch", 3, "--chunk", 150, "--decode", 9, "--device", device
-    report = assert_verified(command(*small, "--json", *options))
-    assert list(report["checks"]) == ["entries", "keys", "projections", "queries", "picks"]
+    (report,) = assert_verified(command(*small[:-1], layer, "--json", *options))["layers"]
+    assert list(report["checks"]) == ["projections", "window", *stages.split(), "attention", "output"]
 
 
+@pytest.mark.parametrize("layer", [0, LAYER, 3])
 @pytest.mark.parametrize("context", [1, 2, 3, 4, 5, 8])
-def test_shortest_contexts(small, context):
-    assert_verified(command(*small, "--json", "--context", context))
+def test_shortest_contexts(small, layer, context):
+    assert_verified(command(*small[:-1], layer, "--json", "--context", context))
 
 
 @pytest.mark.parametrize("scale", [0, 1e-12, 1e4])
@@ -71,14 +87,52 @@ def test_inputs_of_any_scale_pass(small, files, scale):
 )
 def test_output_is_shaped_like_the_input(small, files, tmp_path, leading, dtype):
     assert_verified(command(*small, *files(torch.randn(*leading, HIDDEN).to(dtype)), "--json"))
-    ((name, indices),) = load_file(tmp_path / "out.safetensors").items()
-    assert (name, indices.dtype, indices.shape) == ("indices", torch.int32, (*leading, K))
+    tensors = load_file(tmp_path / "out.safetensors")
+    shapes = {"indices": (torch.int32, (*leading, K)), "output": (torch.bfloat16, (*leading, HIDDEN))}
+    assert {name: (each.dtype, each.shape) for name, each in tensors.items()} == shapes
+    indices = tensors["indices"]
     seen, columns = torch.arange(1, 100)[:, None] // 4, torch.arange(K)
     assert ((indices >= 0) == (columns < seen)).all()
     assert (indices < seen).all()
     assert (indices[..., : 4 * K, :] == columns.where(columns < seen[: 4 * K], -1)).all()
     assert {path.name for path in tmp_path.iterdir()} == {"model", "in.safetensors", "out.safetensors"}
     assert (tmp_path / "out.safetensors").stat().st_mode == (tmp_path / "model/config.json").stat().st_mode
+
+
+@pytest.mark.parametrize(("number", "names"), [(0, {"output"}), (3, {"output", "entries"})])
+def test_output_is_the_layers(small, files, tmp_path, number, names):
+    hidden = torch.randn(200, HIDDEN).bfloat16()
+    assert_verified(command(*small[:-1], number, *files(hidden), "--entries", "--json", "--device", "cpu"))
+    layer, tensors = csakit.load_layer(small[2], number), load_file(tmp_path / "out.safetensors")
+    cache = csakit.PagedCache(layer, 200)
+    assert set(tensors) == names
+    expect_close(tensors["output"], layer(hidden, cache.extend({cache.add(): 200})), "the output")
+
+
+@pytest.mark.parametrize(("name", "start"), [("picks.png", b"\x89PNG"), ("picks.SVG", b"<?xml")])
+def test_plot_is_written_beside_the_output(small, tmp_path, name, start):
+    pytest.importorskip("matplotlib")
+    options = "--context", 300, "--plot", tmp_path / name, "--output", tmp_path / "out.safetensors"
+    assert command(*small, *options).status == 0
+    assert (tmp_path / name).read_bytes().startswith(start)
+    assert "indices" in load_file(tmp_path / "out.safetensors")
+
+
+def test_plot_counts_each_pick_in_its_cell():
+    plot = PicksPlot(tokens=12, k=1)
+    plot.add(0, torch.tensor([-1, -1, -1, 0, 0, 0, 0, 1])[:, None])
+    plot.add(8, torch.tensor([0, 1, 1, 2])[:, None])
+    none = torch.nan
+    wanted = torch.tensor([[none, none, none], [1, none, none], [0, 1, none], [1, 0, none], [0, 0, 1]])
+    torch.testing.assert_close(plot.shares()[[2, 3, 7, 8, 11]], wanted, equal_nan=True)
+    coarse = PicksPlot(tokens=6144, k=1)
+    coarse.add(6136, torch.tensor([0, 1, 1, 1, 2, 3, 4, 4])[:, None])
+    assert coarse.shares()[-1, :4].tolist() == [4 / 16, 2 / 16, 2 / 16, 0]
+
+
+def test_plot_says_what_to_install(small, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert_refused(command(*small, "--plot", tmp_path / "picks.png"), "csakit[plot]")
 
 
 def test_text_report_shows_names_as_they_are(tmp_path):
@@ -122,9 +176,13 @@ def late_rotation(step, arguments, options):
     return step(*arguments, **options | {"freqs": options["freqs"].roll(1, 0)})
 
 
-def unmapped_locations(step, arguments, options):
-    step(*arguments, **options)
-    return options["positions_out"]
+def short_window(step, arguments, options):
+    window = dataclasses.replace(options["attention"].window, last=127)
+    return step(*arguments, **options | {"attention": dataclasses.replace(options["attention"], window=window)})
+
+
+def no_sink(step, arguments, options):
+    return step(*arguments, **options | {"attention": dataclasses.replace(options["attention"], sink=None)})
 
 
 def last_pick_out_of_range(step, arguments, options):
@@ -141,21 +199,22 @@ def last_pick_out_of_range(step, arguments, options):
         (state_lost_in_decode, "entries"),
         (keys_without_bias, "keys"),
         (late_rotation, "entries"),
-        (unmapped_locations, "picks"),
+        (short_window, "attention"),
+        (no_sink, "attention"),
         (last_pick_out_of_range, "picks"),
     ],
 )
 @pytest.mark.parametrize("keys", ["fp8", "fp4"])
 def test_wrong_result_fails_the_check(small, tmp_path, monkeypatch, keys, fault, stage):
     monkeypatch.setattr(
-        selector, "decode_step", lambda *arguments, **options: fault(csakit.decode_step, list(arguments), options)
+        core, "decode_step", lambda *arguments, **options: fault(csakit.decode_step, list(arguments), options)
     )
     output = tmp_path / "out.safetensors"
     outcome = command(
         *small, "--context", 400, "--batch", 2, "--decode", 8, "--keys", keys, "--output", output, "--json"
     )
     assert (outcome.status, outcome.report["verified"]) == (1, False)
-    assert not outcome.report["checks"][stage]["passed"]
+    assert not outcome.report["layers"][0]["checks"][stage]["passed"]
     assert not output.exists()
 
 
@@ -179,7 +238,13 @@ def test_overflow_fails_the_check_in_both_reports(small, files):
         (["--keys", "int8"], "--keys"),
         (["--device", "tpu"], "unknown device"),
         (["--device", "cuda:99"], "no such GPU"),
-        (["--layer", 3], "ratio-4 layers are 2"),
+        (["--layer", 4], "no layer 4"),
+        (["--ratio", 8], "--ratio"),
+        (["--ratio", 128], "is ratio 4"),
+        (["--plot", "picks.txt"], ".png"),
+        (["--plot", "absent/picks.png"], "no folder"),
+        (["--plot", "picks.png", "--output", "picks.png"], "same file"),
+        (["--plot", "picks.png", "--layer", 3], "ratio 4"),
         (["--entries"], "--output"),
         (["--input", "absent.safetensors"], "absent.safetensors"),
         (["--output", "absent/out.safetensors"], "no folder"),

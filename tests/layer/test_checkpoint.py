@@ -4,22 +4,34 @@ import re
 import pytest
 import torch
 
-from csakit.layer.checkpoint import load_selector
+from csakit.layer.checkpoint import load_layer
 from csakit.layer.config import MODELS, Rotary
-from tests.layer.checkpoints import CONFIG, HEADS, HIDDEN, LAYER, NAMES, RANK, K, named, random_weights, write
+from tests.layer.checkpoints import (
+    CONFIG,
+    HEADS,
+    HIDDEN,
+    LAYER,
+    NAMES,
+    RANK,
+    K,
+    every_kind,
+    named,
+    random_weights,
+    write,
+)
 
 PREFIX = f"layers.{LAYER}.attn."
 PREFIXES = [PREFIX, f"model.{PREFIX}", f"layers.{LAYER}.self_attn.", f"model.layers.{LAYER}.self_attn."]
 
 
 def assert_loads(path, weights=None):
-    loaded = load_selector(path, LAYER).state_dict()
+    loaded = load_layer(path, LAYER).state_dict()
     torch.testing.assert_close(dict(loaded), weights or random_weights(), rtol=0, atol=0, check_dtype=False)
 
 
 def refusal(path, *words, layer=LAYER):
     with pytest.raises(ValueError, match=".*".join(re.escape(str(word)) for word in words)):
-        load_selector(path, layer)
+        load_layer(path, layer)
 
 
 @pytest.mark.parametrize("prefix", PREFIXES)
@@ -34,7 +46,7 @@ def test_shards(tmp_path, index):
 
 
 def test_one_file_in_place_of_a_folder(tmp_path):
-    assert load_selector(str(write(tmp_path) / "model.safetensors"), LAYER).config.k == K
+    assert load_layer(str(write(tmp_path) / "model.safetensors"), LAYER).config.k == K
 
 
 def test_symbolic_links(tmp_path):
@@ -47,7 +59,7 @@ def test_symbolic_links(tmp_path):
 
 
 def test_other_tensors_and_shards_are_not_read(tmp_path):
-    others = [f"layers.{LAYER}0.attn.wq_a.weight", f"mtp.0.{PREFIX}wq_a.weight", f"{PREFIX}norm.weight", "head.weight"]
+    others = [f"layers.{LAYER}0.attn.wq_a.weight", f"mtp.0.{PREFIX}wq_a.weight", f"{PREFIX}freqs", "head.weight"]
     write(tmp_path, named(random_weights()) | {name: torch.tensor(torch.nan) for name in others}, shards=2)
     index = tmp_path / "model.safetensors.index.json"
     weight_map = json.loads(index.read_text())["weight_map"] | {"layers.3.attn.wq_a.weight": "absent.safetensors"}
@@ -105,9 +117,11 @@ def test_missing_tensor_is_named_as_the_checkpoint_would(tmp_path, prefix, name)
 @pytest.mark.parametrize("config", [CONFIG, None], ids=["config", "inferred"])
 def test_misshapen_tensor_is_named(tmp_path, config, name):
     weights = random_weights()
-    for wrong in (weights[name][..., :-8], weights[name][None], weights[name].sum()):
+    for wrong in (weights[name][..., :-1], weights[name][None], weights[name].sum()):
         write(tmp_path, named(weights | {name: wrong.contiguous()}), config)
-        refusal(tmp_path, PREFIX + name, "shape", list(weights[name].shape))
+        # Only the width of wo_a tells the number of groups.
+        wanted = [list(weights[name].shape)] if config or name != "wo_a.weight" else []
+        refusal(tmp_path, PREFIX + name, "shape", *wanted)
 
 
 @pytest.mark.parametrize(
@@ -138,18 +152,28 @@ def test_tensor_in_two_files_is_refused(tmp_path):
     refusal(tmp_path, "twice", "copy.safetensors")
 
 
-@pytest.mark.parametrize(("layer", "complaint"), [(0, "only a window"), (3, "ratio 128"), (4, "no layer 4")])
 @pytest.mark.parametrize("config", [CONFIG, None], ids=["config", "inferred"])
-def test_other_layers_are_refused(tmp_path, config, layer, complaint):
-    others = {"layers.0.attn.wq_a.weight": torch.ones(1), "layers.3.attn.compressor.ape": torch.ones(128, 512)}
-    refusal(write(tmp_path, named(random_weights()) | others, config), complaint, layer=layer)
+def test_every_kind_of_layer(tmp_path, config):
+    write(tmp_path, every_kind(), config)
+    for number, ratio in ((0, 0), (3, 128)):
+        layer = load_layer(tmp_path, number)
+        assert layer.ratio == ratio
+        torch.testing.assert_close(dict(layer.state_dict()), random_weights(ratio), rtol=0, atol=0, check_dtype=False)
+    refusal(tmp_path, "no layer 4", layer=4)
+
+
+def test_the_window_norm_as_save_pretrained_names_it(tmp_path):
+    tensors = named(random_weights())
+    tensors[f"{PREFIX}norm.weight"] = tensors.pop(f"{PREFIX}kv_norm.weight")
+    assert_loads(write(tmp_path, tensors))
 
 
 def test_without_a_config_tensors_give_sizes_and_v4_the_rest(tmp_path):
-    config = load_selector(write(tmp_path, config=None), LAYER).config
+    config = load_layer(write(tmp_path, config=None), LAYER).config
     assert (config.hidden_size, config.query_rank, config.index_heads) == (HIDDEN, RANK, HEADS)
+    assert (config.heads, config.groups, config.output_rank) == (2, 2, 24)
     assert (config.k, config.eps, config.rotary) == (512, 1e-6, Rotary())
-    assert load_selector(tmp_path, LAYER, defaults=MODELS["pro"]).config.k == 1024
+    assert load_layer(tmp_path, LAYER, defaults=MODELS["pro"]).config.k == 1024
 
 
 YARN = {"factor": 8, "original_max_position_embeddings": 512, "beta_fast": 16, "beta_slow": 2}
@@ -170,7 +194,7 @@ SCALED, UNSCALED = Rotary(5e4, 8, 512, 16, 2), Rotary(5e4, factor=1)
     ],
 )
 def test_rotary_keys(tmp_path, keys, rotary):
-    assert load_selector(write(tmp_path, config={"compress_rope_theta": 5e4, **keys}), LAYER).config.rotary == rotary
+    assert load_layer(write(tmp_path, config={"compress_rope_theta": 5e4, **keys}), LAYER).config.rotary == rotary
 
 
 @pytest.mark.parametrize(
@@ -183,6 +207,9 @@ def test_rotary_keys(tmp_path, keys, rotary):
         ("index_topk", 5000, "index_topk"),
         ("index_topk", "many", "index_topk"),
         ("index_n_heads", 1.5, "index_n_heads"),
+        ("num_attention_heads", 129, "num_attention_heads"),
+        ("o_groups", 3, "o_groups"),
+        ("compress_ratios", [0, 0, 2], "ratio 2"),
         ("compress_ratios", 4, "compress_ratios"),
         ("layer_types", ["full_attention"], "layer_types"),
         ("rope_scaling", {"type": "llama3"}, "rope_type"),

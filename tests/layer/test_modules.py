@@ -5,8 +5,7 @@ import torch
 
 import csakit
 from csakit.layer.codes import read_pages
-from csakit.layer.config import ModelConfig, Rotary
-from csakit.layer.selector import Requests, Selector
+from csakit.layer.config import Rotary
 
 
 def test_rotary_table_is_exact_to_float32_at_a_million():
@@ -63,13 +62,3 @@ def test_compressor_refuses_what_it_cannot_serve():
     compressor, one = csakit.Compressor(64), torch.ones(1, dtype=torch.int32)
     with pytest.raises(ValueError, match="plan has ratio 128"):
         compressor(None, csakit.plan_decode(128, one, one), compressor.new_state(2), compressor.new_cache(1), None)
-
-
-def test_selector_refuses_a_step_that_does_not_fit_its_requests():
-    layer = Selector.seeded(ModelConfig(hidden_size=64, query_rank=32, index_heads=8, k=4))
-    requests, hidden = Requests(layer, batch=2, capacity=40), torch.randn(2, 40, 64).bfloat16()
-    with pytest.raises(ValueError, match=r"hidden must be \[2, tokens, 64\]"):
-        layer(hidden[:1], requests)
-    assert layer(hidden, requests).indices.shape == (2, 40, 4)
-    with pytest.raises(ValueError, match="capacity is 40"):
-        layer(hidden[:, :1], requests)

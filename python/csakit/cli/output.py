@@ -1,6 +1,7 @@
 """Where the commands write: the terminal, and files that appear whole or not at all."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +29,7 @@ def require_writable(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if the block succeeds."""
     target = path.resolve()
-    draft = target.with_name(f".csakit-{os.getpid()}.part")
+    draft = target.with_name(f".csakit-{secrets.token_hex(8)}.part")
     try:
         # safetensors makes its files private, whatever the umask.
         draft.touch()

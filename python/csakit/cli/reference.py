@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from csakit.layer import plain
+from csakit.layer.attention import AttentionLayer
 from csakit.layer.codes import ENTRY_GROUP, FP4_GROUP
 from csakit.layer.compressor import Compressor
-from csakit.layer.config import INDEX_WIDTH, ROTARY_WIDTH, Rotary
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, ROTARY_WIDTH, Rotary
 from csakit.layer.rotary import rotary_frequencies
-from csakit.layer.selector import RATIO, Selector
 from csakit.ops.formats import Format
 
 # Relative errors of one rounding. Tensor cores truncate, so float32's is a whole unit in the last place.
@@ -24,6 +24,7 @@ _E4M3 = 2.0**-4
 _FP8_TENSOR_CORE = 2.0**-13
 # A rotation, a transform and a quantisation round fewer times than this.
 _FINISHING_ROUNDINGS = 16
+_WEIGHTS_AT_A_TIME = 1 << 20
 
 
 class Expected(NamedTuple):
@@ -38,13 +39,17 @@ class Expected(NamedTuple):
         return bool((excess.norm(dim=-1) <= self.slack).all())
 
 
-def entries(compressor: Compressor, rotary: Rotary, windows: torch.Tensor, numbers: torch.Tensor) -> Expected:
-    """The entries of these numbers, from the `[entries, 8, hidden size]` tokens that each one pools."""
-    values, value_sizes = (plain.overlap(each) for each in _project(compressor.wkv, windows))
-    gates, gate_sizes = (plain.overlap(each) for each in _project(compressor.wgate, windows))
-    ape = plain.overlap(compressor.ape.double().repeat(2, 1))
+def entries(
+    compressor: Compressor, format: Format, rotary: Rotary, windows: torch.Tensor, numbers: torch.Tensor
+) -> Expected:
+    """The entries of these numbers, from the `[entries, 8 or 128, hidden size]` tokens that each one pools."""
+    ratio, ape = compressor.ratio, compressor.ape.double()
+    parts = [*_project(compressor.wkv.weight, windows), *_project(compressor.wgate.weight, windows)]
+    if ratio == 4:
+        parts, ape = [plain.overlap(each) for each in parts], plain.overlap(ape.repeat(2, 1))
+    values, value_sizes, gates, gate_sizes = parts
     gates = gates + ape
-    gates[numbers == 0, :RATIO] = -torch.inf
+    gates[numbers == 0, :-ratio] = -torch.inf
     pooled = plain.pool(values, gates)
     # A gate that is off by d moves the mean by d times its weight times its value's distance from the mean.
     sizes = value_sizes + (gate_sizes + ape.abs() + 1) * (values - pooled[:, None]).abs()
@@ -52,22 +57,38 @@ def entries(compressor: Compressor, rotary: Rotary, windows: torch.Tensor, numbe
     # The norm passes an error on twice: directly, and through the mean square.
     weight = compressor.norm.weight.double()
     gain = 2 * weight.abs().max() * (pooled.square().mean(-1) + compressor.eps).rsqrt()
-    rows = plain.rotate(plain.normalise(pooled, weight, compressor.eps), _turns(rotary, RATIO * numbers))
-    return _quantised(rows, compressor.format, gain * pooled_error)
+    rows = plain.rotate(plain.normalise(pooled, weight, compressor.eps), _turns(rotary, ratio * numbers))
+    return _quantised(rows, format, gain * pooled_error)
 
 
-def raw_queries(layer: Selector, hidden: torch.Tensor) -> tuple[Expected, Expected]:
-    """The indexer's queries and head weights, as `[tokens, channels]`."""
-    latent, latent_sizes = _project(layer.wq_a, hidden)
+def window_entries(layer: AttentionLayer, format: Format, rows: torch.Tensor, positions: torch.Tensor) -> Expected:
+    """From the `[tokens, 512]` rows of their projection."""
+    rows = plain.normalise(rows.double(), layer.kv_norm.weight.double(), layer.config.eps)
+    rows = plain.rotate(rows, _turns(layer.config.rotary_of(layer.ratio), positions))
+    return _quantised(rows, format, _sum_error(ENTRY_WIDTH) * rows.norm(dim=-1))
+
+
+def projections(layer: AttentionLayer, hidden: torch.Tensor) -> dict[nn.Linear, Expected]:
+    """The `[tokens, channels]` result of each dense projection that attention and the indexer take."""
+    latent, latent_sizes = _project(layer.wq_a.weight, hidden)
     weight, exact = layer.q_norm.weight.double(), hidden.new_zeros(len(hidden))
     scale = (latent.square().mean(-1, keepdim=True) + layer.config.eps).rsqrt() * weight.abs()
-    queries, query_sizes = _project(layer.indexer.wq_b, plain.normalise(latent, weight, layer.config.eps))
-    weights, weight_sizes = _project(layer.indexer.weights_proj, hidden)
     summing, rounding = _sum_error(hidden.shape[-1]), torch.finfo(layer.wq_a.weight.dtype).eps / 2
-    carried = 2 * summing * (latent_sizes * scale) @ layer.indexer.wq_b.weight.double().abs().T
-    # Both products round their results. The norm rounds twice, and its mean square carries the first rounding again.
-    query_bound = carried + (5 * rounding + _sum_error(latent.shape[-1])) * query_sizes
-    return Expected(queries, query_bound, exact), Expected(weights, (rounding + summing) * weight_sizes, exact)
+
+    def from_hidden(linear: nn.Linear) -> Expected:
+        values, sizes = _project(linear.weight, hidden)
+        return Expected(values, (rounding + summing) * sizes, exact)
+
+    def from_latent(linear: nn.Linear) -> Expected:
+        normalised = plain.normalise(latent, weight, layer.config.eps)
+        # Both products round their results. The norm rounds twice, and its mean square carries the first again.
+        errors = 2 * summing * latent_sizes * scale + (5 * rounding + _sum_error(len(weight))) * normalised.abs()
+        return Expected(*_project(linear.weight, normalised, errors), exact)
+
+    found: dict[nn.Linear, Expected] = {layer.wq_b: from_latent(layer.wq_b), layer.wkv: from_hidden(layer.wkv)}
+    if (indexer := layer.indexer) is not None:
+        found |= {indexer.wq_b: from_latent(indexer.wq_b), indexer.weights_proj: from_hidden(indexer.weights_proj)}
+    return found
 
 
 def weighted_queries(
@@ -91,10 +112,53 @@ def scores(query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, forma
     return Expected(plain.scores(query[None], weights[None], keys)[0], rounding * sizes, keys.new_zeros(()))
 
 
-def _project(linear: nn.Linear, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A product, and the sum of the magnitudes of its terms."""
-    weight = linear.weight.double()
-    return rows @ weight.T, rows.abs() @ weight.abs().T
+def attention(layer: AttentionLayer, query: torch.Tensor, entries: torch.Tensor, position: int) -> Expected:
+    """One token's `[heads, 512]` output, from its raw bf16 query and the stored entries that it attends to."""
+    query, turns = (
+        query.double(),
+        _turns(layer.config.rotary_of(layer.ratio), query.new_tensor([position], dtype=torch.long)),
+    )
+    factor = (ENTRY_WIDTH * (query.square().mean(1, keepdim=True) + layer.config.eps)).rsqrt()
+    # The rotated query is rounded to bf16. Where float32's error can tip that, either neighbour is right.
+    turned, doubt = plain.rotate(query, turns), 4 * _FLOAT32 * _spread_over_pairs(query.abs())
+    low, high = ((turned + sign * doubt).bfloat16().double() for sign in (-1, 1))
+    logits = (low + high) / 2 @ entries.T * factor
+    errors = ((high - low) / 2 + 128 * _FLOAT32 * turned.abs()) @ entries.abs().T * factor
+    weights = torch.cat([logits, layer.attn_sink.double()[:, None]], 1).softmax(1)[:, :-1]
+    # A weight moves with its own logit and with the sum of all, and is rounded to bf16.
+    share = (errors + errors.amax(1, keepdim=True)).expm1() + _BF16 + (128 + len(entries) / 8) * _FLOAT32
+    values = plain.rotate(weights @ entries, turns.conj())
+    bound = _spread_over_pairs((weights * share + 2.0**-120) @ entries.abs())
+    return Expected(values, bound + _BF16 * (values.abs() + bound), values.new_zeros(()))
+
+
+def output(layer: AttentionLayer, heads: torch.Tensor) -> Expected:
+    """The layer's bf16 result, from attention's `[tokens, heads * 512]`."""
+    groups, rounding = layer.config.groups, torch.finfo(layer.wo_a.weight.dtype).eps / 2
+    parts = map(_project, layer.wo_a.weight.chunk(groups), heads.double().chunk(groups, 1))
+    middle, sizes = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    # A GPU may round partial sums of a product too, so each rounding is taken of the magnitudes of the terms.
+    first, second = (rounding + _sum_error(linear.in_features) for linear in (layer.wo_a, layer.wo_b))
+    values, bound = _project(layer.wo_b.weight, middle, first * sizes + second * middle.abs())
+    return Expected(values, bound + _BF16 * (values.abs() + bound), values.new_zeros(()))
+
+
+def _spread_over_pairs(sizes: torch.Tensor) -> torch.Tensor:
+    """A rotation can move all of a pair's length into either of its channels."""
+    kept, pairs = sizes.tensor_split([-ROTARY_WIDTH], -1)
+    return torch.cat([kept, pairs.unflatten(-1, (-1, 2)).norm(dim=-1).repeat_interleave(2, -1)], -1)
+
+
+def _project(
+    weight: torch.Tensor, rows: torch.Tensor, sizes: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A product, and the sum of the magnitudes of its terms. `sizes` stands in for the magnitudes of `rows`."""
+    sizes, values, sums = rows.abs() if sizes is None else sizes, [], []
+    for part in weight.split(max(_WEIGHTS_AT_A_TIME // weight.shape[1], 1)):
+        block = part.to(torch.float64, copy=True)
+        values.append(rows @ block.T)
+        sums.append(sizes @ block.abs_().T)
+    return torch.cat(values, -1), torch.cat(sums, -1)
 
 
 def _sum_error(terms: int) -> float:

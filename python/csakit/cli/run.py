@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,17 +18,17 @@ from safetensors.torch import save_file
 from csakit.cli.check import Check
 from csakit.cli.devices import DeviceOption, choose_device, describe
 from csakit.cli.hidden import Hidden, SeededHidden, StoredHidden
-from csakit.cli.job import Job
+from csakit.cli.job import Job, Phase
 from csakit.cli.output import console, replacing, require_writable
-from csakit.layer.checkpoint import load_selector
-from csakit.layer.codes import read_pages
-from csakit.layer.config import MODELS, ModelConfig
+from csakit.cli.plot import PicksPlot, require_plottable
+from csakit.layer.attention import AttentionLayer
+from csakit.layer.checkpoint import load_layer
+from csakit.layer.config import MODELS, RATIOS, SELECTING_RATIO, ModelConfig
 from csakit.layer.files import tensor_files
-from csakit.layer.selector import RATIO, Selector
-from csakit.ops.formats import Format
 from csakit.ops.library import backend
 
-_DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 131072}
+_DEFAULT_CONTEXT = {"cpu": 2560, "cuda": 131072}
+_KINDS = {0: "window only", 4: "ratio 4", 128: "ratio 128"}
 
 
 class Model(StrEnum):
@@ -42,8 +44,14 @@ class Keys(StrEnum):
 
 def run(
     model: Annotated[Model | None, typer.Option(help="The shapes of seeded weights. [default: flash]")] = None,
+    ratio: Annotated[
+        int | None,
+        typer.Option(
+            help="The kind of seeded layer: 4, 128, or 0 for only a window. [default: all three; with --output, 4]"
+        ),
+    ] = None,
     context: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in each request. [default: 8192 on a CPU, 131072 on a GPU]")
+        int | None, typer.Option(min=1, help="Tokens in each request. [default: 2560 on a CPU, 131072 on a GPU]")
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Requests. [default: 1]")] = None,
     device_name: DeviceOption = None,
@@ -54,62 +62,104 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="A safetensors checkpoint, in place of seeded weights.")
     ] = None,
     layer_number: Annotated[
-        int | None, typer.Option("--layer", min=0, help="The checkpoint's ratio-4 layer, counted from 0.")
+        int | None, typer.Option("--layer", min=0, help="The checkpoint's layer, counted from 0.")
     ] = None,
     input_file: Annotated[
         Path | None,
         typer.Option("--input", metavar="FILE", help="A safetensors file with hidden_states, in place of seeded ones."),
     ] = None,
     output_file: Annotated[
-        Path | None, typer.Option("--output", metavar="FILE", help="A safetensors file to write the picks to.")
+        Path | None,
+        typer.Option("--output", metavar="FILE", help="A safetensors file to write the result and the picks to."),
     ] = None,
     with_entries: Annotated[
-        bool, typer.Option("--entries", help="Add the values in both caches to the output.")
+        bool, typer.Option("--entries", help="Add the compressed entries and keys to the output.")
     ] = False,
+    plot_file: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="An image of the entries that each token selected.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Prefill a ratio-4 layer in chunks, decode, and check sampled tokens against a plain reference."""
+    """Prefill attention layers in chunks, decode, and check sampled tokens against a plain reference."""
     if (checkpoint is None) != (layer_number is None):
         raise ValueError("--checkpoint and --layer go together: give both or neither")
     if with_entries and output_file is None:
         raise ValueError("--entries needs --output")
+    if ratio not in (None, *RATIOS):
+        raise ValueError(f"--ratio must be 0, 4 or 128, but is {ratio}")
     device = choose_device(device_name)
-    if output_file is not None:
-        _require_free(output_file, input_file, checkpoint)
+    _require_free({"--output": output_file, "--plot": plot_file}, input_file, checkpoint)
+    if plot_file is not None:
+        require_plottable(plot_file)
 
-    format: Format = keys.value
     config = MODELS[model.value] if model else None
+    layers: Iterator[AttentionLayer]
     if checkpoint is None or layer_number is None:
-        layer = Selector.seeded(config or MODELS["flash"], format, device)
+        shapes = config or MODELS["flash"]
+        ratios = [ratio] if ratio is not None else [SELECTING_RATIO] if output_file else list(RATIOS)
+        layers = (AttentionLayer.seeded(shapes, each, device=device) for each in ratios)
         weights = f"V4-{(model or Model.flash).value.title()} shapes, seeded weights"
     else:
-        layer = load_selector(checkpoint, layer_number, keys=format, device=device, defaults=config)
+        loaded = load_layer(checkpoint, layer_number, device=device, defaults=config)
+        shapes, ratios, layers = loaded.config, [loaded.ratio], iter([loaded])
         weights = f"layer {layer_number} of {checkpoint}"
-    hidden = _hidden(layer.config, input_file, batch, context, device)
+        if ratio not in (None, loaded.ratio):
+            raise ValueError(f"--ratio is {ratio}, but {weights} is {_KINDS[loaded.ratio]}")
+    if plot_file is not None and SELECTING_RATIO not in ratios:
+        raise ValueError(
+            f"--plot needs a layer of ratio 4, since only those select, but this one is {_KINDS[ratios[0]]}"
+        )
+    hidden = _hidden(shapes, input_file, batch, context, device)
 
-    job = Job(layer, hidden, decode, chunk, keeps_picks=output_file is not None)
-    report = {"weights": weights, **_perform(job)}
-    written = output_file is not None and report["verified"]
-    if output_file is not None and written:
-        _write(job, output_file, with_entries)
-    report["output"] = str(output_file) if written else None
+    plot = None if plot_file is None else PicksPlot(hidden.tokens, shapes.k)
+    runs, prefilled, decoded, tensors = [], [], [], {}
+    for layer in layers:
+        job = Job(layer, hidden, keys.value, decode, chunk, keeps_results=output_file is not None)
+        runs.append(_perform(job, plot))
+        prefilled.append(job.prefill)
+        decoded.append(job.decode)
+        tensors = _results(job, with_entries)
+    verified = all(each["verified"] for each in runs)
+    if verified:
+        _write(output_file, tensors, plot_file, plot)
+    report = {
+        "weights": weights,
+        "verified": verified,
+        "backend": backend(device),
+        "device": str(device),
+        "device_name": describe(device),
+        **{name: getattr(shapes, name) for name in ("hidden_size", "heads", "index_heads", "k")},
+        "keys": keys.value,
+        "batch": hidden.batch,
+        "context": hidden.tokens,
+        **_rates(prefilled, decoded),
+        "cache_bytes": sum(each["cache_bytes"] for each in runs),
+        "layers": runs,
+        "output": str(output_file) if output_file and verified else None,
+        "plot": str(plot_file) if plot_file and verified else None,
+    }
     if as_json:
         print(json.dumps(report))
     else:
         _show(report)
-    raise typer.Exit(0 if report["verified"] else 1)
+    raise typer.Exit(0 if verified else 1)
 
 
-def _require_free(output: Path, input_file: Path | None, checkpoint: Path | None) -> None:
-    require_writable(output)
-    if not output.exists():
-        return
-    sources = [] if input_file is None else [input_file]
-    if checkpoint is not None:
-        sources += [*{file for name, file in tensor_files(checkpoint) if "layers." in name}, *checkpoint.glob("*.json")]
-    for source in sources:
-        if source.exists() and source.samefile(output):
-            raise ValueError(f"--output {output} would overwrite {source}, which is an input")
+def _require_free(outputs: dict[str, Path | None], input_file: Path | None, checkpoint: Path | None) -> None:
+    given = {option: path for option, path in outputs.items() if path is not None}
+    if len({path.resolve() for path in given.values()}) < len(given):
+        raise ValueError(f"{' and '.join(given)} name the same file")
+    for option, output in given.items():
+        require_writable(output)
+        if not output.exists():
+            continue
+        sources = [] if input_file is None else [input_file]
+        if checkpoint is not None:
+            sources += {file for name, file in tensor_files(checkpoint) if "layers." in name}
+            sources += checkpoint.glob("*.json")
+        for source in sources:
+            if source.exists() and source.samefile(output):
+                raise ValueError(f"{option} {output} would overwrite {source}, which is an input")
 
 
 def _hidden(
@@ -129,33 +179,23 @@ def _hidden(
     return hidden
 
 
-def _perform(job: Job) -> dict[str, Any]:
-    check, terminal = Check(job), console(stderr=True)
+def _perform(job: Job, plot: PicksPlot | None) -> dict[str, Any]:
+    check, terminal, kind = Check(job), console(stderr=True), _KINDS[job.layer.ratio]
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as progress:
-        task = progress.add_task("prefill", total=job.hidden.tokens)
-        for step in job.steps():
-            check.observe(step)
-            phase = "prefill" if job.requests.length < job.prompt else "decode"
-            progress.update(task, completed=job.requests.length, description=phase)
-        progress.update(task, description="check")
+        task = progress.add_task(f"{kind}: prefill", total=job.hidden.tokens)
+        for chunk in job.chunks():
+            check.observe(chunk)
+            if plot is not None and chunk.picks is not None:
+                plot.add(chunk.start, chunk.picks[0])
+            done = chunk.start + chunk.hidden.shape[1]
+            progress.update(task, completed=done, description=f"{kind}: {'prefill' if done < job.prompt else 'decode'}")
+        progress.update(task, description=f"{kind}: check")
         findings = check.findings()
-    config = job.layer.config
     return {
+        "ratio": job.layer.ratio,
         "verified": all(finding.passed for finding in findings.values()),
-        "backend": backend(job.device),
-        "device": str(job.device),
-        "device_name": describe(job.device),
-        "hidden_size": config.hidden_size,
-        "index_heads": config.index_heads,
-        "k": config.k,
-        "keys": job.layer.indexer.compressor.format,
-        "batch": job.hidden.batch,
-        "context": job.hidden.tokens,
-        "prefill_tokens": job.prefill.tokens,
-        "prefill_tokens_per_second": job.prefill.rate,
-        "decode_tokens": job.decode.tokens,
-        "decode_tokens_per_second": job.decode.rate,
-        "cache_bytes": job.requests.entries.nbytes + job.requests.keys.nbytes,
+        **_rates([job.prefill], [job.decode]),
+        "cache_bytes": job.cache.nbytes,
         "sampled_tokens": len(check.samples),
         "checks": {
             name: {"passed": passed, "error": error if math.isfinite(error) else None}
@@ -164,18 +204,34 @@ def _perform(job: Job) -> dict[str, Any]:
     }
 
 
-def _write(job: Job, path: Path, with_entries: bool) -> None:
-    tensors, requests = {"indices": job.picks}, job.requests
+def _rates(prefilled: list[Phase], decoded: list[Phase]) -> dict[str, float | None]:
+    """Of the same tokens through all these layers."""
+    rates: dict[str, float | None] = {}
+    for name, phases in (("prefill", prefilled), ("decode", decoded)):
+        tokens = rates[f"{name}_tokens"] = phases[0].tokens
+        rates[f"{name}_tokens_per_second"] = tokens / sum(phase.seconds for phase in phases) if tokens else None
+    return rates
+
+
+def _results(job: Job, with_entries: bool) -> dict[str, torch.Tensor]:
+    tensors = dict(job.results)
     if with_entries:
-        for name, compressor, cache in (
-            ("entries", job.layer.compressor, requests.entries),
-            ("keys", job.layer.indexer.compressor, requests.keys),
-        ):
-            rows = [read_pages(compressor, cache[pages])[: requests.length // RATIO] for pages in requests.page_table]
-            tensors[name] = torch.stack([each.cpu() for each in rows])
+        readers = [("entries", job.cache.entries), ("keys", job.cache.keys)][: len(job.layer.compressors)]
+        for name, read in readers:
+            tensors[name] = torch.stack([read(job.layer, request).cpu() for request in job.requests])
+    return {name: each if job.hidden.batched else each[0] for name, each in tensors.items()}
+
+
+def _write(
+    output_file: Path | None, tensors: dict[str, torch.Tensor], plot_file: Path | None, plot: PicksPlot | None
+) -> None:
+    """Neither file appears until both are whole."""
     try:
-        with replacing(path) as draft:
-            save_file({name: each if job.hidden.batched else each[0] for name, each in tensors.items()}, draft)
+        with ExitStack() as drafts:
+            if (path := output_file) is not None:
+                save_file(tensors, drafts.enter_context(replacing(path)))
+            if plot is not None and (path := plot_file) is not None:
+                plot.save(drafts.enter_context(replacing(path)), path.suffix)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"cannot write {path}: {error}") from error
 
@@ -186,18 +242,24 @@ def _show(report: dict[str, Any]) -> None:
     def line(label: str, text: str, style: str = "") -> None:
         out.print(Text.assemble((f"{label:<9}", "bold"), (text, style)))
 
-    line("Layer", "{weights}: hidden size {hidden_size}, {index_heads} index heads, k = {k}".format(**report))
+    line("Model", "{weights}: hidden size {hidden_size}, {heads} heads, k = {k}".format(**report))
     line("Path", "{backend} on {device} ({device_name})".format(**report))
     line("Context", "{batch:,} x {context:,} tokens".format(**report))
-    for phase in ("prefill", "decode"):
-        if tokens := report[f"{phase}_tokens"]:
-            line(phase.title(), f"{tokens:,} tokens at {report[f'{phase}_tokens_per_second']:,.0f} tokens/s")
-    line("Cache", f"{report['cache_bytes'] / 2**20:,.2f} MiB, with fp8 entries and {report['keys']} keys")
-    verdict, style = ("passed", "green") if report["verified"] else ("FAILED", "red")
-    line("Check", f"{verdict} on {report['sampled_tokens']} sampled tokens", style)
-    for name, finding in report["checks"].items():
-        error = "not finite" if finding["error"] is None else f"{finding['error']:.2%}"
-        measure = f"{error} differ from the reference's" if name == "picks" else f"error {error}"
-        line("", f"{name:<13}{'ok' if finding['passed'] else 'WRONG':<7}{measure}", "" if finding["passed"] else "red")
-    if report["output"]:
-        line("Output", report["output"])
+    for layer in report["layers"]:
+        out.print()
+        line("Layer", _KINDS[layer["ratio"]])
+        for phase in ("prefill", "decode"):
+            if tokens := layer[f"{phase}_tokens"]:
+                line(phase.title(), f"{tokens:,} tokens at {layer[f'{phase}_tokens_per_second']:,.0f} tokens/s")
+        keys = f" and {report['keys']} keys" if layer["ratio"] == SELECTING_RATIO else ""
+        line("Cache", f"{layer['cache_bytes'] / 2**20:,.2f} MiB, with fp8 entries{keys}")
+        verdict, style = ("passed", "green") if layer["verified"] else ("FAILED", "red")
+        line("Check", f"{verdict} on {layer['sampled_tokens']} sampled tokens", style)
+        for name, finding in layer["checks"].items():
+            error = "not finite" if finding["error"] is None else f"{finding['error']:.2%}"
+            measure = f"{error} differ from the reference's" if name == "picks" else f"error {error}"
+            verdict, style = ("ok", "") if finding["passed"] else ("WRONG", "red")
+            line("", f"{name:<13}{verdict:<7}{measure}", style)
+    for name in ("output", "plot"):
+        if report[name]:
+            line(name.title(), report[name])

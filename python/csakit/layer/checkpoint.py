@@ -1,4 +1,4 @@
-"""Loads one ratio-4 layer from a safetensors checkpoint, and reads nothing else of it."""
+"""Loads one attention layer from a safetensors checkpoint, and reads nothing else of it."""
 
 import re
 from os import PathLike
@@ -7,12 +7,11 @@ from statistics import mode
 
 import torch
 
+from csakit.layer.attention import AttentionLayer
 from csakit.layer.codes import powers_of_two
-from csakit.layer.config import INDEX_WIDTH, MAX_INDEX_HEADS, MODELS, ModelConfig
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MAX_HEADS, MAX_INDEX_HEADS, MODELS, RATIOS, ModelConfig
 from csakit.layer.config_file import ConfigFile
 from csakit.layer.files import open_tensors, tensor_files
-from csakit.layer.selector import RATIO, Selector
-from csakit.ops.formats import Format
 from csakit.ops.library import Device
 
 _BLOCK = 128
@@ -25,25 +24,32 @@ _COMPRESSOR_NAMES = {
     "ape": "position_bias",
     "norm.weight": "kv_norm.weight",
 }
-# From DeepSeek's names, which `save_pretrained` writes too, to those of transformers' modules.
+# From DeepSeek's names, which `save_pretrained` writes but for one, to those of transformers' modules.
 _MODULE_NAMES = {
     "wq_a.weight": "q_a_proj.weight",
     "q_norm.weight": "q_a_norm.weight",
+    "wq_b.weight": "q_b_proj.weight",
+    "wkv.weight": "kv_proj.weight",
+    "kv_norm.weight": "kv_norm.weight",
+    "wo_a.weight": "o_a_proj.weight",
+    "wo_b.weight": "o_b_proj.weight",
+    "attn_sink": "sinks",
     "indexer.wq_b.weight": "compressor.indexer.q_b_proj.weight",
     "indexer.weights_proj.weight": "compressor.indexer.scorer.weights_proj.weight",
     **{f"compressor.{ours}": f"compressor.{theirs}" for ours, theirs in _COMPRESSOR_NAMES.items()},
     **{f"indexer.compressor.{ours}": f"compressor.indexer.{theirs}" for ours, theirs in _COMPRESSOR_NAMES.items()},
 }
+_SAVED_NAMES = {"kv_norm.weight": "norm.weight"}
 
 
-def load_selector(
+def load_layer(
     checkpoint: str | PathLike[str],
     layer: int,
     *,
-    keys: Format = "fp8",
+    dtype: torch.dtype | None = None,
     device: Device = "cpu",
     defaults: ModelConfig | None = None,
-) -> Selector:
+) -> AttentionLayer:
     """Layer number `layer` of a checkpoint's folder, or of its one file.
 
     Sizes come from config.json, or else from the tensors. What neither tells comes from `defaults`, or else from the V4
@@ -52,12 +58,18 @@ def load_selector(
     path = Path(checkpoint)
     config_file = ConfigFile((path if path.is_dir() else path.parent) / "config.json")
     stored = _StoredLayer(path, layer)
-    _require_ratio(layer, config_file.ratios(), stored)
-    tensors = {name: stored.read(name) for name in _MODULE_NAMES}
-    blank = Selector.blank(config_file.model(**_sizes_of(tensors), defaults=defaults), keys, device)
-    # Only these two tensors tell the number of heads, so without a config either of them may be the wrong one.
+    ratio = _ratio_of(layer, config_file.ratios(), stored)
+    tensors = {
+        name: stored.read(name) for name in AttentionLayer.blank(MODELS["flash"], ratio, dtype, device).state_dict()
+    }
+    blank = AttentionLayer.blank(config_file.model(_sizes_of(tensors), defaults), ratio, dtype, device)
+    # Only two tensors tell each of these sizes, so without a config either of them may be the wrong one.
     head_weights = stored.full_name("indexer.weights_proj.weight")
-    notes = {"indexer.wq_b.weight": f" ({INDEX_WIDTH} rows for each row of {head_weights})"}
+    notes = {
+        "indexer.wq_b.weight": f" ({INDEX_WIDTH} rows for each row of {head_weights})",
+        "attn_sink": f" (one for each {ENTRY_WIDTH} rows of {stored.full_name('wq_b.weight')})",
+        "wo_b.weight": f" (a column for each row of {stored.full_name('wo_a.weight')})",
+    }
     weights = {}
     for name, wanted in blank.state_dict().items():
         _require_shape(stored.full_name(name), tensors[name], list(wanted.shape), notes.get(name, ""))
@@ -113,7 +125,7 @@ class _StoredLayer:
 
     def _stored_name(self, name: str) -> str:
         """The name that the checkpoint has for a tensor, or would have."""
-        choices = name, _MODULE_NAMES[name]
+        choices = name, _MODULE_NAMES[name], _SAVED_NAMES.get(name, name)
         return next((each for each in choices if each in self._found), choices[self._module_names])
 
     def _read(self, stored_name: str) -> torch.Tensor:
@@ -130,23 +142,20 @@ class _StoredLayer:
         return tensor
 
 
-def _require_ratio(layer: int, ratios: list[int] | None, stored: _StoredLayer) -> None:
-    hint = ""
+def _ratio_of(layer: int, ratios: list[int] | None, stored: _StoredLayer) -> int:
     if ratios is not None:
-        fitting = ", ".join(str(number) for number, ratio in enumerate(ratios) if ratio == RATIO)
-        hint = f"; the ratio-4 layers are {fitting}" if fitting else "; the model has no ratio-4 layer"
         if not 0 <= layer < len(ratios):
-            raise ValueError(f"the checkpoint has no layer {layer}{hint}")
-        ratio = ratios[layer]
-    elif not stored:
+            raise ValueError(f"the checkpoint has no layer {layer}: it has {len(ratios)}, counted from 0")
+        if ratios[layer] not in RATIOS:
+            raise ValueError(f"layer {layer} has ratio {ratios[layer]}, but V4 has only 4, 128 and a plain window")
+        return ratios[layer]
+    if not stored:
         raise ValueError(f"the checkpoint has no layer {layer}: no tensor is named layers.{layer}.attn.*")
-    elif stored.has_part("indexer"):
-        ratio = RATIO
-    else:
-        ratio = stored.read("compressor.ape").shape[:1].numel() if stored.has_part("compressor") else 0
-    if ratio != RATIO:
-        kind = f"has ratio {ratio}" if ratio else "has only a window"
-        raise ValueError(f"layer {layer} {kind}, but only layers of ratio 4 choose entries{hint}")
+    if stored.has_part("indexer"):
+        return 4
+    if not stored.has_part("compressor"):
+        return 0
+    return 4 if stored.read("compressor.ape").shape[:1] == (4,) else 128
 
 
 def _require_shape(full_name: str, tensor: torch.Tensor, shape: list[int], note: str = "") -> None:
@@ -158,15 +167,26 @@ def _sizes_of(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
     """Each size is the one that most tensors agree on, so that an error blames the odd one."""
 
     def sizes(axis: int, *names: str) -> list[int]:
-        matrices = (tensors[f"{name}.weight"] for name in names)
+        matrices = (tensors[f"{name}.weight"] for name in names if f"{name}.weight" in tensors)
         return [matrix.shape[axis] for matrix in matrices if matrix.dim() == 2 and matrix.numel()]
 
     flash = MODELS["flash"]
-    hidden_sizes = sizes(1, "wq_a", "compressor.wkv", "compressor.wgate")
-    ranks = [*sizes(0, "wq_a"), *sizes(1, "indexer.wq_b"), tensors["q_norm.weight"].numel()]
-    heads = [*sizes(0, "indexer.weights_proj"), *(rows // INDEX_WIDTH for rows in sizes(0, "indexer.wq_b"))]
+    hidden_sizes = [*sizes(1, "wq_a", "wkv", "compressor.wkv", "compressor.wgate"), *sizes(0, "wo_b")]
+    ranks = [*sizes(0, "wq_a"), *sizes(1, "wq_b", "indexer.wq_b"), tensors["q_norm.weight"].numel()]
+    index_heads = [*sizes(0, "indexer.weights_proj"), *(rows // INDEX_WIDTH for rows in sizes(0, "indexer.wq_b"))]
+    counts = [
+        *(rows // ENTRY_WIDTH for rows in sizes(0, "wq_b") if not rows % ENTRY_WIDTH),
+        tensors["attn_sink"].numel(),
+    ]
+    heads = next((count for count in counts if 1 <= count <= MAX_HEADS), flash.heads)
+    channels = heads * ENTRY_WIDTH
+    groups = next((channels // size for size in sizes(1, "wo_a") if not channels % size), flash.groups)
+    output_ranks = (size // groups for size in [*sizes(0, "wo_a"), *sizes(1, "wo_b")] if not size % groups)
     return {
         "hidden_size": mode([*hidden_sizes, flash.hidden_size]),
         "query_rank": mode([*filter(None, ranks), flash.query_rank]),
-        "index_heads": mode([*(count for count in heads if 1 <= count <= MAX_INDEX_HEADS), flash.index_heads]),
+        "index_heads": mode([*(count for count in index_heads if 1 <= count <= MAX_INDEX_HEADS), flash.index_heads]),
+        "heads": heads,
+        "groups": groups,
+        "output_rank": next(output_ranks, flash.output_rank),
     }

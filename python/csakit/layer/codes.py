@@ -1,14 +1,22 @@
 """Reads quantised values back, in plain PyTorch. docs/formats.md gives the layouts."""
 
+from typing import Protocol
+
 import torch
 
-from csakit.layer.compressor import Compressor
 from csakit.layer.config import ENTRY_WIDTH, ROTARY_WIDTH
+from csakit.ops.formats import Format
 
 ENTRY_GROUP = 64
 FP4_GROUP = 32
 
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class Coding(Protocol):
+    format: Format
+    width: int
+    page_size: int
 
 
 def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
@@ -23,9 +31,9 @@ def fp4_values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return values * powers_of_two(scales).repeat_interleave(FP4_GROUP, -1)
 
 
-def read_pages(compressor: Compressor, pages: torch.Tensor) -> torch.Tensor:
-    """The entries on some pages of a compressor's cache, in order: float32 `[pages * page size, width]`."""
-    format, width, size = compressor.format, compressor.width, compressor.page_size
+def read_pages(coding: Coding, pages: torch.Tensor) -> torch.Tensor:
+    """The entries on some pages of a cache, in order: float32 `[pages * page size, width]`."""
+    format, width, size = coding.format, coding.width, coding.page_size
 
     def regions(data_bytes: int, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
         data, scales, _ = pages.tensor_split([size * data_bytes, size * (data_bytes + scale_bytes)], 1)

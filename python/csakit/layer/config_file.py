@@ -17,9 +17,9 @@ class ConfigFile:
         self.path = path
         self._values = read_object(path) if is_listed(path) else {}
 
-    def model(self, hidden_size: int, query_rank: int, index_heads: int, defaults: ModelConfig | None) -> ModelConfig:
+    def model(self, sizes: dict[str, int], defaults: ModelConfig | None) -> ModelConfig:
         """The file's values. Those that it lacks come from the arguments, or from the V4 model of that hidden size."""
-        hidden_size = self._count(hidden_size, "hidden_size", "dim")
+        hidden_size = self._count(sizes["hidden_size"], "hidden_size", "dim")
         if defaults is None:
             defaults = next((each for each in MODELS.values() if each.hidden_size == hidden_size), MODELS["flash"])
         self._require(ENTRY_WIDTH, "head_dim")
@@ -28,12 +28,17 @@ class ConfigFile:
         self._require(ROTARY_WIDTH / ENTRY_WIDTH, "partial_rotary_factor")
         return ModelConfig(
             hidden_size=hidden_size,
-            query_rank=self._count(query_rank, "q_lora_rank"),
-            index_heads=self._count(index_heads, "index_n_heads"),
+            query_rank=self._count(sizes["query_rank"], "q_lora_rank"),
+            index_heads=self._count(sizes["index_heads"], "index_n_heads"),
             k=self._count(defaults.k, "index_topk"),
             eps=self._number(defaults.eps, "rms_norm_eps", "norm_eps"),
             max_context=self._count(defaults.max_context, "max_position_embeddings"),
             rotary=self._rotary(defaults.rotary),
+            window_rotary=self._window_rotary(defaults.window_rotary),
+            heads=self._count(sizes["heads"], "num_attention_heads", "n_heads"),
+            groups=self._count(sizes["groups"], "o_groups"),
+            output_rank=self._count(sizes["output_rank"], "o_lora_rank"),
+            window=self._count(defaults.window, "sliding_window", "window_size"),
         )
 
     def ratios(self) -> list[int] | None:
@@ -49,6 +54,14 @@ class ConfigFile:
         if len(known) < len(ratios):
             raise ValueError(f"{self.path}: {key} lists a kind of layer that V4 does not have")
         return known[: self._count(len(known) or 1, "num_hidden_layers", "n_layers")]
+
+    def _window_rotary(self, defaults: Rotary) -> Rotary:
+        theta = self._number(defaults.theta, "rope_theta", above=1)
+        if isinstance(main := (self._typed("rope_parameters", dict) or {}).get("main"), dict):
+            if (kind := main.get("rope_type", "default")) != "default":
+                raise ValueError(f"{self.path}: the main rope_type must be default, as in V4, but is {kind!r}")
+            theta = self._number(theta, "rope_theta", within=main, above=1)
+        return Rotary(theta, factor=1)
 
     def _rotary(self, defaults: Rotary) -> Rotary:
         theta = self._number(defaults.theta, "compress_rope_theta", above=1)

@@ -1,6 +1,7 @@
 """The rotary table of a layer."""
 
 import math
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -19,7 +20,7 @@ def rotary_frequencies(rotary: Rotary) -> torch.Tensor:
 
     first = max(math.floor(pair_that_turns(rotary.beta_fast)), 0)
     last = min(math.ceil(pair_that_turns(rotary.beta_slow)), ROTARY_WIDTH - 1)
-    pairs = torch.arange(_PAIRS, dtype=torch.float64)
+    pairs = torch.arange(_PAIRS, dtype=torch.float64, device="cpu")
     slowed = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
     return torch.pow(rotary.theta, -pairs / _PAIRS) * (1 - slowed + slowed / rotary.factor)
 
@@ -29,7 +30,36 @@ def rotary_table(positions: int, rotary: Rotary | None = None, device: Device = 
 
     Angles are formed in float64, because float32 is 0.03 radians off at position one million.
     """
-    frequencies = rotary_frequencies(rotary or Rotary()).to(device)
+    return _table(rotary_frequencies(rotary or Rotary()), positions, device)
+
+
+class Angles:
+    """The rotary tables of one set of frequencies. Get it from `shared_angles`: a long table takes 256 MiB."""
+
+    def __init__(self, frequencies: tuple[float, ...]) -> None:
+        self._frequencies = frequencies
+        self._tables: dict[torch.device, torch.Tensor] = {}
+
+    def table(self, positions: int, device: torch.device) -> torch.Tensor:
+        """A table of at least that many positions."""
+        if device not in self._tables or len(self._tables[device]) < positions:
+            frequencies = torch.tensor(self._frequencies, dtype=torch.float64, device=device)
+            self._tables[device] = _table(frequencies, positions, device)
+        return self._tables[device]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return shared_angles, (self._frequencies,)
+
+
+_IN_USE: WeakValueDictionary[tuple[float, ...], Angles] = WeakValueDictionary()
+
+
+def shared_angles(frequencies: tuple[float, ...]) -> Angles:
+    return _IN_USE.setdefault(frequencies, Angles(frequencies))
+
+
+def _table(frequencies: torch.Tensor, positions: int, device: Device) -> torch.Tensor:
+    frequencies = frequencies.to(device)
     table = torch.empty(positions, _PAIRS, 2, dtype=torch.float32, device=device)
     for start in range(0, positions, _ROWS_AT_A_TIME):
         rows = table[start : start + _ROWS_AT_A_TIME]

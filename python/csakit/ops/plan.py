@@ -46,15 +46,18 @@ def plan_decode(
     req_to_token: torch.Tensor | None = None,
     full_to_state: torch.Tensor | None = None,
     window_page_size: int = 256,
+    out: Plan | None = None,
 ) -> Plan:
     """Plans one new token for each request, on the device of its arguments.
 
     `seq_lens` counts that token; zero or less marks padding. `slots` gives each request's place in the state, and
     `page_table` (int32 `[batch, pages]`) its cache pages. `req_to_token` and `full_to_state` keep ratio-4 state in the
-    pages of a window cache instead, so that a cached prefix can be resumed.
+    pages of a window cache instead, so that a cached prefix can be resumed. `out` is an earlier plan of the same
+    shapes and options, whose tensors are overwritten.
     """
-    events = seq_lens.new_empty((seq_lens.numel(), 16), dtype=torch.uint8)
-    plan = _blank_plan(ratio, online, events, None, seq_lens.numel(), page_table is not None)
+    if (plan := out) is None:
+        events = seq_lens.new_empty((seq_lens.numel(), 16), dtype=torch.uint8)
+        plan = _blank_plan(ratio, online, events, None, seq_lens.numel(), page_table is not None)
     native.plan.default(
         seq_lens=seq_lens,
         slots=slots,
@@ -86,6 +89,7 @@ def plan_prefill(
     req_to_token: torch.Tensor | None = None,
     full_to_state: torch.Tensor | None = None,
     window_page_size: int = 256,
+    out: Plan | None = None,
 ) -> Plan:
     """Plans `new_lens` new tokens for each request: a prefill chunk, or drafts to verify. See `plan_decode`.
 
@@ -107,7 +111,9 @@ def plan_prefill(
     events = seq_lens.new_empty((min(rows, rows // ratio + batch), 16), dtype=torch.uint8)
     writes = seq_lens.new_empty((min(rows, max(most_writes, 0)), 16 if online else 8), dtype=torch.uint8)
     counts = seq_lens.new_empty(2, dtype=torch.int32)
-    plan = _blank_plan(ratio, online, events, writes, rows, page_table is not None)
+    if out is not None and tokens is None:
+        raise ValueError("plan: out needs tokens, which fixes the plan's shapes")
+    plan = out or _blank_plan(ratio, online, events, writes, rows, page_table is not None)
     native.plan.default(
         seq_lens=seq_lens,
         new_lens=new_lens,

@@ -1,0 +1,144 @@
+"""Tells the device which tokens a step adds and where they go. Nothing here waits for the device."""
+
+import numpy as np
+import torch
+
+from csakit.layer.ledger import PAGE_TOKENS, Ledger, Span, pages_for
+from csakit.layer.storage import WINDOW_PAGE, Capacity, Layer, Storage
+from csakit.ops.plan import Plan, plan_decode, plan_prefill
+
+
+class Staging:
+    """Window pages for a step whose tokens would overrun their rings. They last for one call of a layer."""
+
+    def __init__(self, spans: list[Span], capacity: Capacity, device: torch.device) -> None:
+        ring, self._pages = capacity.window_pages, 0
+        loads, saves, places = [], [], []
+        for slot, begin, end in spans:
+            first, last = max(begin - capacity.window + 1, 0) // WINDOW_PAGE, (end - 1) // WINDOW_PAGE
+            opened = begin // WINDOW_PAGE
+            loads += [(slot * ring + page % ring, self._pages + page - first) for page in range(first, opened + 1)]
+            kept = range(max(opened, last - ring + 1), last + 1)
+            saves += [(slot * ring + page % ring, self._pages + page - first) for page in kept]
+            places.append((self._pages, first, last - first + 1))
+            self._pages += last - first + 1
+        starts, firsts, counts = np.array(places).T[:, :, None]
+        width = max(int(counts.max()), ring)
+        self.table: np.ndarray = starts + (np.arange(width) - firsts) % width
+        pairs = torch.from_numpy(np.array(loads + saves).T.copy()).to(device, non_blocking=True)
+        self._loads, self._saves = pairs[:, : len(loads)], pairs[:, len(loads) :]
+
+    def load(self, rings: torch.Tensor) -> torch.Tensor:
+        staged = rings.new_empty(self._pages, rings.shape[1])
+        _copy_pages(rings, self._loads[0], staged, self._loads[1])
+        return staged
+
+    def save(self, staged: torch.Tensor, rings: torch.Tensor) -> None:
+        _copy_pages(staged, self._saves[1], rings, self._saves[0])
+
+
+def _copy_pages(source: torch.Tensor, pages: torch.Tensor, target: torch.Tensor, places: torch.Tensor) -> None:
+    target.view(torch.int64).index_copy_(0, places, source.view(torch.int64).index_select(0, pages))
+
+
+class Step:
+    """The new tokens of some requests, from `PagedCache.extend`. Pass it to each of the cache's layers.
+
+    Only `tokens` is public: the rows that the layers take.
+    """
+
+    def __init__(
+        self,
+        storages: dict[Layer, Storage],
+        capacity: Capacity,
+        device: torch.device,
+        *,
+        batch: int,
+        tokens: int,
+        longest: int,
+        context: int,
+        staging: Staging | None = None,
+        reusable: bool = False,
+    ) -> None:
+        """For at most `batch` requests of `context` tokens, of which `longest` are new."""
+        self.tokens, self.batch, self.longest, self.reusable = tokens, batch, longest, reusable
+        self.storages, self.capacity, self.device, self.staging = storages, capacity, device, staging
+        self.outdated = False
+        self.plans: dict[int, Plan] = {}
+        self._ratios = {layer.ratio for layer in storages} - {0}
+        self._finished: set[Layer] = set()
+        self._decodes = longest == 1
+
+        # One buffer, so that one copy brings it all to the device.
+        self._ring = capacity.window_pages if staging is None else staging.table.shape[1]
+        sizes = [batch, batch, batch, batch * self._ring, tokens, tokens, tokens, tokens]
+        self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
+        self._fields = [field.numpy() for field in self._host.split(sizes)]
+        self._uploaded = torch.empty_like(self._host, device=device)
+        self._ends, self._counts, self._slots, rings, *by_row = self._uploaded.split(sizes)
+        self.window_table = rings.view(batch, self._ring)
+        self.requests, self.positions, self.window_lengths, self.window_locations = by_row
+        self.page_table = torch.full((batch, max(pages_for(context), 1)), -1, dtype=torch.int32, device=device)
+        self._listed: tuple[list[int], int] = [], -1
+        self._listed_pages = 0
+
+    def describe(self, spans: list[Span], ledger: Ledger) -> None:
+        """Rows come in the order of `spans`. Those left over are padding, which stores and sees nothing."""
+        self._write_rows(spans)
+        self._uploaded.copy_(self._host, non_blocking=True)
+        if self._ratios:
+            self._write_pages(spans, ledger)
+        for ratio in self._ratios:
+            self.plans[ratio] = self._plan(ratio)
+        self.outdated = False
+
+    def begin(self, layer: Layer) -> Storage:
+        """The layer's storage, if it may run this step."""
+        if layer not in self.storages:
+            raise ValueError("this layer is not among those that the step's cache was made for")
+        if self.outdated:
+            raise ValueError("this step is out of date: run every layer before changing the cache again")
+        if layer in self._finished:
+            raise ValueError("this layer has already run this step: get the next one from PagedCache.extend")
+        return self.storages[layer]
+
+    def finish(self, layer: Layer) -> None:
+        # A graph's step is run to warm up and again to be captured.
+        if not self.reusable:
+            self._finished.add(layer)
+
+    def _write_rows(self, spans: list[Span]) -> None:
+        ends, counts, slots, rings, requests, positions, lengths, locations = self._fields
+        batch, ring = len(spans), self._ring
+        if batch < self.batch or not self._decodes:
+            ends[:] = counts[:] = requests[:] = positions[:] = lengths[:] = 0
+            locations[:] = -1
+        if not spans:
+            return
+        slots[:batch], begins, ends[:batch] = np.array(spans, np.int32).T
+        counts[:batch] = new = ends[:batch] - begins
+        table = slots[:batch, None] * ring + np.arange(ring) if self.staging is None else self.staging.table
+        rings[: batch * ring] = table.ravel()
+        owners = np.arange(batch).repeat(new)
+        rows = len(owners)
+        at = begins if self._decodes else np.arange(rows) + (ends[:batch] - new.cumsum())[owners]
+        requests[:rows], positions[:rows], lengths[:rows] = owners, at, at + 1
+        locations[:rows] = table[owners, at // WINDOW_PAGE % ring] * WINDOW_PAGE + at % WINDOW_PAGE
+
+    def _write_pages(self, spans: list[Span], ledger: Ledger) -> None:
+        slots = [span.slot for span in spans]
+        if spans and self._listed != (slots, ledger.table_version):
+            self._listed = slots, ledger.table_version
+            # The columns of earlier, longer requests are cleared too.
+            width = self._listed_pages = max(self._listed_pages, *(pages_for(span.end) for span in spans))
+            pages = torch.from_numpy(ledger.table[slots, :width]).to(self.device, non_blocking=True)
+            self.page_table[: len(slots), :width] = pages
+
+    def _plan(self, ratio: int) -> Plan:
+        size, rows, out = PAGE_TOKENS // ratio, self.capacity.state_rows(ratio), self.plans.get(ratio)
+        if self._decodes:
+            return plan_decode(ratio, self._ends, self._slots, self.page_table, page_size=size, ring_size=rows, out=out)
+        lengths = self._ends, self._counts
+        return plan_prefill(
+            ratio, *lengths, self._slots, self.page_table, tokens=self.tokens, page_size=size, ring_size=rows, out=out
+        )
