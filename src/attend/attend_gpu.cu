@@ -58,9 +58,14 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_kernel(const __grid_co
   if (thread_index() == 0) params.store_statistics(token, head, all);
 }
 
+/// A block of 32 heads needs more than the portable path's shared memory for bf16 entries.
+constexpr bool takes_32_heads(Format format) { return kHopper || format == Format::kFp8; }
+
 /// The widest blocks that still give most multiprocessors work, since each block decodes its entries anew.
 int choose_block_heads(const AttendParams& params, int processors) {
-  const int widest = kHopper && params.heads > 32 ? kWideHeads : params.heads > 16 ? 32 : 16;
+  const int widest = kHopper && params.heads > 32                         ? kWideHeads
+                     : params.heads > 16 && takes_32_heads(params.format) ? 32
+                                                                          : 16;
   const int64_t narrow_tasks = int64_t{params.tokens} * ceil_div(params.heads, 16);
   return params.batch_invariant || narrow_tasks > processors ? widest : 16;
 }
@@ -70,7 +75,9 @@ void launch_blocks(const AttendParams& params, const Context& context) {
   if constexpr (kHopper) {
     if (params.block_heads == kWideHeads) return launch_wide_attention(params, context);
   }
-  if (params.block_heads == 32) return launch_narrow_attention<F, 32>(params, context);
+  if constexpr (takes_32_heads(F)) {
+    if (params.block_heads == 32) return launch_narrow_attention<F, 32>(params, context);
+  }
   launch_narrow_attention<F, 16>(params, context);
 }
 

@@ -34,6 +34,9 @@ struct Shared {
 __device__ constexpr Handover<2 * kTeam> kFilled{1}, kWeighed{3}, kQueriesLoaded{5}, kQueriesUsed{6};
 __device__ constexpr Handover<3 * kTeam> kEmptied{7};
 
+/// What an absent entry reads, which spares the loader a branch.
+alignas(16) __device__ const uint8_t kNoEntry[layout_of(Format::kFp8, kEntryWidth).data_bytes] = {};
+
 CSAKIT_DEVICE int team_thread() { return static_cast<int>(threadIdx.x % kTeam); }
 /// A thread has the rows `team_row()` and `team_row() + 8` of the 64, be they heads or entries.
 CSAKIT_DEVICE int team_row() { return static_cast<int>(threadIdx.x % kTeam / 32 * 16 + threadIdx.x % 32 / 4); }
@@ -73,69 +76,86 @@ class Loader {
     if (first_task) start_queries(task);
     const float* angles = params_.angles(task.token);
     EntryAddress next = lists.address(slot, first_index);
+    Coded coded[2];
+    read(next, 0, coded[0]), read(next, 1, coded[1]);
     for (bool first = true, last = false; !last; first = false) {
-      const uint8_t* data[2];
-      Coded coded[2] = {};
-      CSAKIT_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        const EntryAddress entry = lane_value(next, lane_index() / 4 * 4 + side);
-        data[side] = entry.data;
-        if (F == Format::kFp8 && entry.data != nullptr) coded[side] = read(entry);
-      }
-      const uint32_t present = __reduce_or_sync(kWholeWarp, next.data != nullptr ? 1U << (slot & 15) : 0);
+      const EntryAddress current = next;
+      const uint32_t present = __reduce_or_sync(kWholeWarp, current.data != nullptr ? 1U << (slot & 15) : 0);
       slot += stride;
       last = (slot & -kTile) >= lists.slots();
       next = lists.address(slot, index);
       index = params_.lists.index(task.token, slot + stride);
-      if (tiles_ >= 2) kEmptied[tiles_ % 2].wait();
-      fill(data, coded, present, last);
+      const uint32_t stage = tiles_ % 2;
+      if (tiles_++ >= 2) kEmptied[stage].wait();
+      if (lane_index() == 0) shared_.stages[stage].present[team_thread() / 32] = static_cast<uint16_t>(present);
+      if (team_thread() == 0) shared_.stages[stage].last = last;
+      // Registers are filled again as soon as they are free, so that loads are always in flight.
+      fill(stage, current, 0, coded[0]);
+      read(next, 0, coded[0]);
+      fill(stage, current, 1, coded[1]);
+      if constexpr (F == Format::kBf16) drain_copies();
+      kFilled[stage].arrive();
+      read(next, 1, coded[1]);
       if (!first) continue;
       if (!first_task) kQueriesUsed.wait(), start_queries(task);
       finish_queries(angles);
     }
   }
 
-  CSAKIT_DEVICE static Coded read(const EntryAddress& entry) {
-    const auto piece = [&](int offset) {
-      return bits_as<Words<4>>(__ldcg(reinterpret_cast<const uint4*>(entry.data + offset)));
-    };
-    Coded coded;
-    coded.exponents = bits_as<Words<2>>(__ldcg(reinterpret_cast<const uint2*>(entry.scales)));
-    CSAKIT_UNROLL
-    for (int group = 0; group < kRopeGroup; ++group) coded.codes[group] = piece(group * kEntryGroup + quarter() * 16);
-    const int rotary = kRopeGroup * kEntryGroup + quarter() * 32;
-    const Words<4> pieces[2] = {piece(rotary), piece(rotary + 16)};
-    memcpy(&coded.rotary, pieces, sizeof(pieces));
-    return coded;
+  CSAKIT_DEVICE static EntryAddress entry_of(const EntryAddress& found, int side) {
+    return lane_value(found, lane_index() / 4 * 4 + side);
   }
 
-  CSAKIT_DEVICE void fill(const uint8_t* const (&data)[2], const Coded (&coded)[2], uint32_t present, bool last) {
-    const uint32_t stage = tiles_++ % 2;
-    CSAKIT_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const int row = team_row() + 8 * side;
+  CSAKIT_DEVICE static void read(const EntryAddress& found, int side, Coded& coded) {
+    if constexpr (F == Format::kFp8) {
+      const EntryAddress entry = entry_of(found, side);
+      const uint8_t* from = entry.data != nullptr ? entry.data : kNoEntry;
+      const auto* codes = reinterpret_cast<const uint4*>(from + quarter() * 16);
+      const auto* rotary = reinterpret_cast<const uint4*>(from + kRopeGroup * kEntryGroup + quarter() * 32);
+      coded.exponents =
+          bits_as<Words<2>>(__ldcg(reinterpret_cast<const uint2*>(entry.data != nullptr ? entry.scales : kNoEntry)));
+      CSAKIT_UNROLL
+      for (int group = 0; group < kRopeGroup; ++group)
+        coded.codes[group] = bits_as<Words<4>>(__ldcg(codes + 4 * group));
+      const uint4 pieces[2] = {__ldcg(rotary), __ldcg(rotary + 1)};
+      memcpy(&coded.rotary, pieces, sizeof(pieces));
+    }
+  }
+
+  CSAKIT_DEVICE void fill(uint32_t stage, const EntryAddress& found, int side, const Coded& coded) const {
+    const int row = team_row() + 8 * side;
+    if constexpr (F == Format::kFp8) {
+      const auto excess = [](uint32_t bytes) {
+        return ((bytes & 0x7F7F7F7FU) + (0xFF - kLargestUsualExponent) * 0x01010101U) & bytes & 0x80808080U;
+      };
+      if (__builtin_expect((excess(coded.exponents.at[0]) | excess(coded.exponents.at[1]) << 8) == 0, 1)) {
+        decode<true>(stage, row, coded);
+      } else {
+        decode<false>(stage, row, coded);
+      }
+    } else {
+      const uint8_t* data = entry_of(found, side).data;
       CSAKIT_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        uint8_t* tile = shared_.entries[stage][group];
-        if constexpr (F == Format::kFp8) {
-          const Coded& mine = coded[side];
-          const uint32_t exponent = __byte_perm(mine.exponents.at[group / 4], 0, 0x4440 + group % 4);
-          const Words<8> values =
-              group == kRopeGroup ? mine.rotary : decode_entry(mine.codes[group % kRopeGroup], exponent);
-          Words<4> pieces[2];
-          memcpy(pieces, &values, sizeof(values));
-          pieces[0].store(tile + tile_offset(row, 2 * quarter()));
-          pieces[1].store(tile + tile_offset(row, 2 * quarter() + 1));
-        } else {
-          copy_line(tile, row, data[side] + group * kTileRowBytes, data[side] != nullptr);
-        }
+        copy_line(shared_.entries[stage][group], row, data + group * kTileRowBytes, data != nullptr);
       }
     }
-    if (lane_index() == 0) shared_.stages[stage].present[team_thread() / 32] = static_cast<uint16_t>(present);
-    if (team_thread() == 0) shared_.stages[stage].last = last;
-    if constexpr (F == Format::kBf16) drain_copies();
-    publish_tile();
-    kFilled[stage].arrive();
+  }
+
+  template <bool Usual>
+  CSAKIT_DEVICE void decode(uint32_t stage, int row, const Coded& coded) const {
+    uint8_t* first = shared_.entries[stage][0] + tile_offset(row, 2 * quarter());
+    uint8_t* second = shared_.entries[stage][0] + tile_offset(row, 2 * quarter() + 1);
+    CSAKIT_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const uint32_t exponent = __byte_perm(coded.exponents.at[group / 4], 0, 0x4440 + group % 4);
+      const Words<8> values =
+          group == kRopeGroup ? coded.rotary : decode_entry<Usual>(coded.codes[group % kRopeGroup], exponent);
+      Words<4> pieces[2];
+      memcpy(pieces, &values, sizeof(values));
+      pieces[0].store(first + group * kGroupBytes);
+      pieces[1].store(second + group * kGroupBytes);
+    }
   }
 
   /// The piece that a lane of a quad takes first or second. Neighbouring quads start in different halves of the banks.
@@ -174,7 +194,6 @@ class Loader {
       }
     }
     drain_copies();
-    publish_tile();
     kQueriesLoaded.arrive();
   }
 
@@ -274,6 +293,7 @@ class Leader {
       for (bool first = true, last = false; !last; first = false, stage ^= 1) {
         Shared::Stage& news = shared_.stages[stage];
         kFilled[stage].wait();
+        publish_tile();  // Here, because in the loader it would wait for the loads in flight.
         last = news.last;
         const auto present = Words<2>::load(news.present);
         Logits::Sums logits;

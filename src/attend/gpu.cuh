@@ -23,6 +23,10 @@ struct Task {
   CSAKIT_HD static uint32_t count(const AttendParams& params) {
     return params.tokens * groups(params) * params.partials.splits;
   }
+  CSAKIT_DEVICE uint32_t tiles(uint32_t slots, uint32_t tile_slots, const AttendParams& params) const {
+    const uint32_t splits = params.partials.splits;
+    return (ceil_div(slots, tile_slots) + splits - 1 - split) / splits;
+  }
   /// Neighbours read the same entries.
   template <int Heads>
   CSAKIT_DEVICE static Task number(uint32_t i, const AttendParams& params) {
@@ -33,17 +37,21 @@ struct Task {
   }
 };
 
+/// Up to this exponent, a scale times 2^120 fits a bf16.
+constexpr uint32_t kLargestUsualExponent = 134;
+
 /// 16 E4M3 codes times 2^(exponent - 127), as bf16. A code's bits, moved into a bf16, are worth 2^-120 of its value.
+template <bool Usual>
 CSAKIT_DEVICE Words<8> decode_entry(const Words<4>& codes, uint32_t exponent) {
-  const auto rebias = bits_as<__nv_bfloat162>(0x7B807B80U);
-  const auto scale = bits_as<__nv_bfloat162>(exponent * 0x00800080U);
+  const auto power = [](uint32_t field) { return bits_as<__nv_bfloat162>(field * 0x00800080U); };
   Words<8> values;
   CSAKIT_UNROLL
   for (int i = 0; i < 8; ++i) {
     uint32_t extended;  // Two codes, each followed by a byte of its sign.
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes.at[i / 2]), "r"(i % 2 == 0 ? 0x9180 : 0xB3A2));
     const auto tiny = bits_as<__nv_bfloat162>(extended * 16 & 0x87F087F0U);
-    values.at[i] = bits_as<uint32_t>(__hmul2(__hmul2(tiny, rebias), scale));
+    values.at[i] = bits_as<uint32_t>(Usual ? __hmul2(tiny, power(exponent + 120))
+                                           : __hmul2(__hmul2(tiny, power(247)), power(exponent)));
   }
   return values;
 }

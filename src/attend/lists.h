@@ -41,7 +41,7 @@ struct Lists {
 };
 
 /// Null for a slot without an entry.
-struct EntryAddress {
+struct alignas(16) EntryAddress {
   const uint8_t* data = nullptr;
   const uint8_t* scales = nullptr;
 };

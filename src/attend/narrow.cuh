@@ -18,19 +18,22 @@ constexpr int kNarrowThreads = 32 * kGroups;
 template <Format F, int Heads>
 class NarrowAttention {
  public:
-  static constexpr int kStages = 2;
+  static constexpr int kStages = F == Format::kFp8 && Heads == 16 ? 3 : 2;
   static constexpr int kHalves = Heads / 16;
-  static constexpr int kPlainGroups = F == Format::kFp8 ? 1 : kGroups;
+  static constexpr int kEntryBytes = layout_of(F, kEntryWidth).data_bytes;
+  /// Tiles are looked up this many at a time, one by each warp.
+  static constexpr int kRound = kGroups;
 
-  /// A lane reads back the pieces that it copied: one of each of its four entries, and another if they are bf16.
   struct Stage {
-    uint4 pieces[kGroups + kPlainGroups][4][32];
-    uint32_t scales[F == Format::kFp8 ? kGroups : 1][kNarrowTile];
+    uint8_t entries[kNarrowTile][F == Format::kFp8 ? kEntryBytes : kEntryBytes + 16];
+    uint8_t exponents[kNarrowTile][8];
   };
   struct Shared {
     Stage stages[kStages];
     float4 products[kGroups][Heads][kNarrowTile / 4];
     uint4 weights[Heads][4];
+    EntryAddress addresses[kRound * kNarrowTile];
+    uint32_t present[2 * kRound];
     float factors[Heads];
   };
 
@@ -41,30 +44,32 @@ class NarrowAttention {
         group_(uniform(warp_index())) {}
 
   CSAKIT_DEVICE void run() {
-    const int stride = params_.partials.splits * kNarrowTile;
-    int first = task_.split * kNarrowTile;
-    const auto index_at = [&](int slot) { return params_.lists.index(task_.token, slot + lane_index()); };
     follow_previous();
-    const int32_t indices[kStages] = {index_at(first), index_at(first + stride)};
-    int32_t index = index_at(first + kStages * stride);
+    int32_t index = params_.lists.index(task_.token, slot_in(0));
     const TokenLists lists(params_.lists, task_.token);
     load_queries();
     const float* angles = params_.angles(task_.token);
-    uint32_t present = fetch(0, lists, first, indices[0]);
-    uint32_t present_next = fetch(1, lists, first + stride, indices[1]);
+    const uint32_t tiles = task_.tiles(lists.slots(), kNarrowTile, params_);
+    look_up(lists, 0, index);
+    __syncthreads();
+    CSAKIT_UNROLL
+    for (uint32_t tile = 0; tile < kStages; ++tile) fetch(shared_.stages[tile], tile, tiles);
     prepare_queries(angles);
+    wait_for_copies<kStages - 1>();
+    __syncthreads();
 
-    for (int stage = 0; first < lists.slots(); first += stride, stage ^= 1) {
+    for (uint32_t tile = 0, stage = 0; tile < tiles; ++tile, stage = stage + 1 == kStages ? 0 : stage + 1) {
+      const uint32_t ahead = tile + kStages;
+      if (__builtin_expect(ahead % kRound == 0 && ahead < tiles, 0)) look_up(lists, ahead, index);
       Words<8> entries[4];
-      take(stage, entries);
+      take(shared_.stages[stage], entries);
       multiply_keys(entries);
-      const uint32_t present_later = fetch(stage, lists, first + kStages * stride, index);
-      index = index_at(first + (kStages + 1) * stride);
       __syncthreads();
-      weigh(present);
+      fetch(shared_.stages[stage], ahead, tiles);
+      weigh(shared_.present[tile % (2 * kRound)]);
+      wait_for_copies<kStages - 1>();
       __syncthreads();
       add_values(entries);
-      present = present_next, present_next = present_later;
     }
     finish(angles);
   }
@@ -116,46 +121,59 @@ class NarrowAttention {
     }
   }
 
-  /// Starts to copy this warp's channels of a tile; absent entries become zeros. Returns a bit for each present one.
-  CSAKIT_DEVICE uint32_t fetch(int stage, const TokenLists& lists, int first, int32_t index) const {
-    uint32_t present = 0;
-    if (first < lists.slots()) {
-      const EntryAddress mine = lists.address(first + lane_index(), index);
-      present = __ballot_sync(kWholeWarp, mine.data != nullptr);
-      Stage& to = shared_.stages[stage];
-      const int offset = F == Format::kFp8 ? group_ * kEntryGroup + quarter() * (coded() ? 16 : 32) : 2 * channel();
-      CSAKIT_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const uint8_t* data = lane_value(mine.data, 8 * i + row());
-        copy_async<16>(&to.pieces[group_][i][lane_index()], data + offset, data != nullptr);
-        if (coded()) continue;
-        copy_async<16>(&to.pieces[group_ + kPlainGroups][i][lane_index()], data + offset + 16, data != nullptr);
-      }
-      if (coded()) copy_async<4>(&to.scales[group_][lane_index()], mine.scales + (group_ & 4), mine.data != nullptr);
-    }
-    commit_copies();
-    return present;
+  /// This thread's slot in the round from `tile`.
+  CSAKIT_DEVICE int slot_in(uint32_t tile) const {
+    return (static_cast<int>(tile + group_) * params_.partials.splits + task_.split) * kNarrowTile + lane_index();
   }
 
-  CSAKIT_DEVICE void take(int stage, Words<8> (&entries)[4]) const {
-    wait_for_copies<kStages - 1>();
-    __syncwarp();
-    const Stage& from = shared_.stages[stage];
-    const auto piece = [&](int group, int i) { return Words<4>::load(&from.pieces[group][i][lane_index()]); };
-    if (coded()) {
+  /// Finds the round from `tile`, and asks for the next round's `index`.
+  CSAKIT_DEVICE void look_up(const TokenLists& lists, uint32_t tile, int32_t& index) const {
+    const EntryAddress mine = lists.address(slot_in(tile), index);
+    index = params_.lists.index(task_.token, slot_in(tile + kRound));
+    shared_.addresses[thread_index()] = mine;
+    const uint32_t present = __ballot_sync(kWholeWarp, mine.data != nullptr);
+    if (lane_index() == 0) shared_.present[tile % (2 * kRound) + group_] = present;
+  }
+
+  /// Starts to copy a tile, with eight threads to an entry. Absent entries become zeros.
+  CSAKIT_DEVICE void fetch(Stage& to, uint32_t tile, uint32_t tiles) const {
+    if (tile < tiles) {
+      const uint32_t entry = threadIdx.x / 8;
+      const uint32_t start = threadIdx.x % 8 * 16;
+      const EntryAddress from = shared_.addresses[tile % kRound * kNarrowTile + entry];
       CSAKIT_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const auto* scales = reinterpret_cast<const uint8_t*>(&from.scales[group_][8 * i + row()]);
-        entries[i] = decode_entry(piece(group_, i), scales[group_ & 3]);
+      for (uint32_t line = 0; line < kEntryBytes; line += kTileRowBytes) {
+        if (line + kTileRowBytes > kEntryBytes && line + start >= kEntryBytes) break;
+        copy_async<16>(to.entries[entry] + start + line, from.data + start + line, from.data != nullptr);
       }
+      if (F == Format::kFp8 && start == 0) copy_async<8>(to.exponents[entry], from.scales, from.data != nullptr);
+    }
+    commit_copies();
+  }
+
+  CSAKIT_DEVICE void take(const Stage& from, Words<8> (&entries)[4]) const {
+    if (!coded()) {
+      const int offset = F == Format::kFp8 ? kRopeGroup * kEntryGroup + quarter() * 32 : 2 * channel();
+      CSAKIT_UNROLL
+      for (int i = 0; i < 4; ++i) entries[i] = Words<8>::load(from.entries[8 * i + row()] + offset);
+      return;
+    }
+    Words<4> codes[4];
+    uint32_t exponents[4];
+    uint32_t largest = 0;
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      exponents[i] = from.exponents[8 * i + row()][group_];
+      codes[i] = Words<4>::load(from.entries[8 * i + row()] + channel());
+      largest = greater(largest, exponents[i]);
+    }
+    if (__builtin_expect(largest <= kLargestUsualExponent, 1)) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < 4; ++i) entries[i] = decode_entry<true>(codes[i], exponents[i]);
     } else {
       CSAKIT_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Words<4> pieces[2] = {piece(group_, i), piece(group_ + kPlainGroups, i)};
-        memcpy(&entries[i], pieces, sizeof(pieces));
-      }
+      for (int i = 0; i < 4; ++i) entries[i] = decode_entry<false>(codes[i], exponents[i]);
     }
-    __syncwarp();
   }
 
   /// A head's row holds entry 8 i + 2 q + e at place 8 q + 2 i + e, where lane q of a quad has it. Odd rows exchange

@@ -194,17 +194,20 @@ __global__ void __launch_bounds__(2 * kRows, Lean            ? 4
   tile.end_after_previous();
 }
 
+/// Larger clusters would put two blocks on some multiprocessors, and leave the scorer no room there.
+constexpr int kLeanSplit = 4;
+
 template <int Ratio, int Tokens, bool Lean = false>
 void project(const CompressParams& params, const Context& context) {
   using Kernel = Product<Ratio, Tokens>;
   const int tokens = params.plan.tokens;
   const int tiles = Projection::columns_of(params) / kRows * ceil_div(tokens, Tokens);
   const int steps = ceil_div(params.hidden_size, kDepth);
-  const int most_parts = params.batch_invariant || Kernel::kSharing > 1 ? 1 : kMaxSplit;
+  const int most_parts = params.batch_invariant || Kernel::kSharing > 1 ? 1 : Lean ? kLeanSplit : kMaxSplit;
   const int steps_per_part = ceil_div(steps, clamped(multiprocessors(context) / tiles, 1, most_parts));
   const int split = ceil_div(steps, steps_per_part);
   // Clusters need not fit the GPU evenly, so two of their blocks must fit a multiprocessor.
-  const int stages = ((split > 1 || Lean ? 96 : 192) << 10) / Kernel::kStageBytes;
+  const int stages = ((Lean ? 120 : split > 1 ? 96 : 192) << 10) / Kernel::kStageBytes;
   const Projection projection = Projection::of(params, kRows, Tokens, split);
   Sources sources{.hidden = tile_map(params.hidden, params.hidden_size, tokens, 1, Tokens / Kernel::kSharing),
                   .weights = {},

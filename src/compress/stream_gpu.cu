@@ -207,7 +207,10 @@ void stream(const CompressParams& params, const Context& context) {
 
 template <>
 void stream_weights<kTarget>(const CompressParams& params, const Context& context) {
-  params.plan.tokens <= 8 ? stream<1, 3>(params, context) : stream<2, 3>(params, context);
+  if (params.plan.tokens > 8) return stream<2, 3>(params, context);
+  // The first launch's few blocks need long queues. Those of the rest would slow the loads of top-k.
+  if (params.share == Share::kFirst) return stream<1, 5>(params, context);
+  params.share == Share::kRest ? stream<1, 2>(params, context) : stream<1, 3>(params, context);
 }
 
 }  // namespace csakit

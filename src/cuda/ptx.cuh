@@ -64,7 +64,7 @@ CSAKIT_DEVICE uint8_t* dynamic_shared() {
   return Alignment == 16 ? memory : memory + (0 - shared_address(memory)) % Alignment;
 }
 
-/// Starts a copy of 4 or 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
+/// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
 template <int Bytes>
 CSAKIT_DEVICE void copy_async(void* to, const void* from, bool valid) {
   const int size = valid ? Bytes : 0;
@@ -72,7 +72,8 @@ CSAKIT_DEVICE void copy_async(void* to, const void* from, bool valid) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size),
+                 "n"(Bytes)
                  : "memory");
   }
 }

@@ -95,7 +95,8 @@ CSAKIT_DEVICE void set_registers() {
   if constexpr (Count < AtLaunch) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-/// Lets the tensor cores see what this thread has stored in shared memory. A barrier must follow.
+/// Lets the tensor cores see stores to shared memory. It goes between them and the product, on either side of a
+/// barrier.
 CSAKIT_DEVICE void publish_tile() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace

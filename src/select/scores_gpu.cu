@@ -106,7 +106,7 @@ class Scorer {
     // A Hopper product needs all four of its warps. One without keys multiplies leftovers and stores nothing.
     const int steps = ceil_div(end - first + (kHopper ? warp % 4 * kKeyRun : 0), kStepKeys);
     // The next kernels start this many steps early. Long rows keep the memory to themselves for longer.
-    const int lead = extent.length > 65536 ? 3 : 4;
+    const int lead = extent.length > 65536 ? 2 : 4;
     if (last && steps <= lead) release_next();
 
     // Each lane finds the keys of one of the next 32 steps, and asks for the page of one of the 32 after those.
@@ -286,7 +286,7 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   const int64_t most_steps = int64_t{params.rows} * ceil_div(params.extents.max_length, Kernel::kStepKeys);
   // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
   const int spare =
-      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 4) : 0;
+      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 16) : 0;
   const int64_t blocks =
       lesser<int64_t>(most_steps, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
