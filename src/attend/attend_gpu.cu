@@ -5,6 +5,8 @@ namespace csakit {
 namespace {
 
 constexpr int kMaxSplits = 32;
+/// With more tiles than this for each multiprocessor, wider blocks are worth their slower start.
+constexpr int kMostNarrowTiles = 8;
 constexpr int kMergeChannels = 4;
 constexpr int kMergeThreads = kEntryWidth / kMergeChannels;
 
@@ -16,13 +18,18 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_kernel(const __grid_co
   const int token = block_index();
   const int head = static_cast<int>(blockIdx.y);
   const int splits = params.partials.splits;
-  const int channel = thread_index() * kMergeChannels;
+  const int channels[2] = {channel_of_partial(params.block_heads, thread_index(), 0),
+                           channel_of_partial(params.block_heads, thread_index(), 1)};
   const int64_t first = params.partial(token, head, 0);
   // The kernel before has itself waited, so the call's arguments can be read at once.
   release_next();
-  const bool turns = params.unrotate && channel >= kEntryWidth - kRopeWidth;
+  const bool turns = params.unrotate && channels[0] >= kEntryWidth - kRopeWidth;
   float angles[kMergeChannels];
-  if (turns) load_floats<kMergeChannels>(params.angles(token), DType::kF32, channel % kRopeWidth, angles);
+  if (turns) {
+    const float* row = params.angles(token);
+    CSAKIT_UNROLL
+    for (int i = 0; i < 2; ++i) load_floats<2>(row, DType::kF32, channels[i] % kRopeWidth, angles + 2 * i);
+  }
   const float sink = params.sink_of(head);
   wait_for_previous();
 
@@ -32,7 +39,7 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_kernel(const __grid_co
     CSAKIT_UNROLL
     for (int i = 0; i < Batch; ++i) {
       const float* sums = params.partials.sums + (first + lesser(begin + i, splits - 1)) * kEntryWidth;
-      load_floats<kMergeChannels>(sums, DType::kF32, channel, parts[i]);
+      load_floats<kMergeChannels>(sums, DType::kF32, thread_index() * kMergeChannels, parts[i]);
     }
   };
   load_from(0);
@@ -54,7 +61,13 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_kernel(const __grid_co
   CSAKIT_UNROLL
   for (float& value : values) value *= factor;
   if (turns) turn_pairs<kMergeChannels>(values, angles, -1);
-  bf16_codes<kMergeChannels>(values).store(params.output.row<uint16_t>(token, head) + channel);
+  // Back in order, so that the output is stored in whole sectors.
+  alignas(8) __shared__ uint32_t pairs[kEntryWidth / 2];
+  CSAKIT_UNROLL
+  for (int i = 0; i < 2; ++i) pairs[channels[i] / 2] = to_bf16_pair(values[2 * i], values[2 * i + 1]);
+  __syncwarp();
+  Words<2>::load(pairs + 2 * thread_index())
+      .store_aligned(params.output.row<uint32_t>(token, head) + 2 * thread_index());
   if (thread_index() == 0) params.store_statistics(token, head, all);
 }
 
@@ -66,8 +79,9 @@ int choose_block_heads(const AttendParams& params, int processors) {
   const int widest = kHopper && params.heads > 32                         ? kWideHeads
                      : params.heads > 16 && takes_32_heads(params.format) ? 32
                                                                           : 16;
-  const int64_t narrow_tasks = int64_t{params.tokens} * ceil_div(params.heads, 16);
-  return params.batch_invariant || narrow_tasks > processors ? widest : 16;
+  const int64_t narrow_tiles =
+      int64_t{params.tokens} * ceil_div(params.heads, 16) * params.lists.most_slots() / kNarrowTile;
+  return params.batch_invariant || narrow_tiles > int64_t{kMostNarrowTiles} * processors ? widest : 16;
 }
 
 template <Format F>
@@ -89,7 +103,8 @@ void reserve_scratch<kTarget>(AttendParams& params, const Context& context, Aren
   params.block_heads = choose_block_heads(params, processors);
   if (params.batch_invariant) return;
   const int tiles = ceil_div(params.lists.most_slots(), params.block_heads == kWideHeads ? 64 : kNarrowTile);
-  const int room = static_cast<int>(processors * (params.block_heads == 16 ? 2 : 1) / Task::count(params));
+  const int room =
+      processors * (params.block_heads == 16 ? 2 : 1) / (params.tokens * ceil_div(params.heads, params.block_heads));
   const int tiles_each = greater(ceil_div(tiles, clamped(room, 1, kMaxSplits)), 2);
   Partials& partials = params.partials;
   partials.splits = greater(ceil_div(tiles, tiles_each), 1);

@@ -19,9 +19,9 @@ constexpr int kRopeGroup = kGroups - 1;
 struct Task {
   int token, first_head, split;
 
-  CSAKIT_HD static uint32_t groups(const AttendParams& params) { return ceil_div(params.heads, params.block_heads); }
+  template <int Heads>
   CSAKIT_HD static uint32_t count(const AttendParams& params) {
-    return params.tokens * groups(params) * params.partials.splits;
+    return params.tokens * ceil_div<uint32_t>(params.heads, Heads) * params.partials.splits;
   }
   CSAKIT_DEVICE uint32_t tiles(uint32_t slots, uint32_t tile_slots, const AttendParams& params) const {
     const uint32_t splits = params.partials.splits;
@@ -30,12 +30,21 @@ struct Task {
   /// Neighbours read the same entries.
   template <int Heads>
   CSAKIT_DEVICE static Task number(uint32_t i, const AttendParams& params) {
-    const uint32_t groups = ceil_div(params.heads, Heads);
+    const uint32_t groups = ceil_div<uint32_t>(params.heads, Heads);
     const uint32_t splits = params.partials.splits;
-    return {static_cast<int>(i / groups / splits), static_cast<int>(i % groups * Heads),
-            static_cast<int>(i / groups % splits)};
+    const uint32_t share = Heads == kWideHeads ? i >> (groups - 1) : i / groups;
+    const uint32_t token = splits == 1 ? share : share / splits;
+    return {static_cast<int>(token), static_cast<int>((i - share * groups) * Heads),
+            static_cast<int>(share - token * splits)};
   }
 };
+
+/// A split's sums lie in pieces of four, in the order that lets a kernel store whole sectors. This is the channel of
+/// the first or second pair of a piece.
+CSAKIT_DEVICE int channel_of_partial(int block_heads, int piece, int pair) {
+  if (block_heads == kWideHeads) return piece / 4 * 16 + pair * 8 + piece % 4 * 2;
+  return piece / 16 * kEntryGroup + piece % 4 * 16 + piece / 4 % 4 * 4 + pair * 2;
+}
 
 /// Up to this exponent, a scale times 2^120 fits a bf16.
 constexpr uint32_t kLargestUsualExponent = 134;

@@ -23,7 +23,9 @@ struct EntryList {
   uint32_t locations = 0;  ///< How many of the cache's an int32 can name.
   bool ring = false;
 
-  CSAKIT_HD int32_t index(int token, int i) const { return !table && i < width ? indices.row<int32_t>(token)[i] : -1; }
+  CSAKIT_HD const int32_t* index_at(int token, int i) const {
+    return !table && i < width ? indices.row<int32_t>(token) + i : nullptr;
+  }
 };
 
 struct Lists {
@@ -34,9 +36,13 @@ struct Lists {
 
   CSAKIT_HD int most_slots() const { return first_slots + list[1].width; }
 
-  /// What `indices` holds for a slot, which may be junk. It can be asked for before any length is known.
+  /// Where a slot's index is, if it has one. It may be junk, but can be asked for before any length is known.
+  CSAKIT_HD const int32_t* index_at(int token, int slot) const {
+    return slot < first_slots ? list[0].index_at(token, slot) : list[1].index_at(token, slot - first_slots);
+  }
   CSAKIT_HD int32_t index(int token, int slot) const {
-    return slot < first_slots ? list[0].index(token, slot) : list[1].index(token, slot - first_slots);
+    const int32_t* address = index_at(token, slot);
+    return address != nullptr ? *address : -1;
   }
 };
 

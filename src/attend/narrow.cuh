@@ -277,7 +277,6 @@ class NarrowAttention {
     CSAKIT_UNROLL
     for (int i = 0; i < Heads / 8; ++i) {
       const int head = task_.first_head + 8 * i + row();
-      if (head >= params_.heads) continue;
       float values[16];
       CSAKIT_UNROLL
       for (int j = 0; j < 16; ++j) values[j] = sum(i, j);
@@ -285,12 +284,32 @@ class NarrowAttention {
         CSAKIT_UNROLL
         for (float& value : values) value *= shared_.factors[8 * i + row()];
         if (turns) turn_pairs<16>(values, mine, -1);
-        store_floats<16>(params_.output.row(task_.token, head), DType::kBf16, channel(), values);
-      } else {
+        store_output(head, bf16_codes<16>(values));
+      } else if (head < params_.heads) {
         float* sums = params_.partials.sums + params_.partial(task_.token, head, task_.split) * kEntryWidth;
-        store_floats<16>(sums, DType::kF32, channel(), values);
+        CSAKIT_UNROLL
+        for (int j = 0; j < 16; j += 4) {
+          store_floats<4>(sums, DType::kF32, group_ * kEntryGroup + 4 * j + 4 * quarter(), values + j);
+        }
       }
     }
+  }
+
+  /// Neighbouring lanes exchange halves, so that each store fills whole sectors.
+  CSAKIT_DEVICE void store_output(int head, const Words<8>& codes) const {
+    const bool odd = quarter() % 2 != 0;
+    Words<4> early;
+    Words<4> late;
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t received = partner_value(odd ? codes.at[i] : codes.at[4 + i], 1);
+      early.at[i] = odd ? received : codes.at[i];
+      late.at[i] = odd ? codes.at[4 + i] : received;
+    }
+    if (head >= params_.heads) return;
+    uint16_t* output = params_.output.row<uint16_t>(task_.token, head) + channel() - (odd ? 8 : 0);
+    early.store(output);
+    late.store(output + 16);
   }
 
   const AttendParams& params_;
@@ -313,7 +332,8 @@ template <Format F, int Heads>
 void launch_narrow_attention(const AttendParams& params, const Context& context) {
   constexpr int kBytes = sizeof(typename NarrowAttention<F, Heads>::Shared);
   static_assert(kBytes <= kSharedBytes);
-  launch_kernel(narrow_attention_kernel<F, Heads>, {Task::count(params), kNarrowThreads, kBytes}, context, params);
+  launch_kernel(narrow_attention_kernel<F, Heads>, {Task::count<Heads>(params), kNarrowThreads, kBytes}, context,
+                params);
 }
 
 }  // namespace
