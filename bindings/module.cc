@@ -205,8 +205,7 @@ ffi::Array<ffi::Any> operators() {
           entry<FinishEntries>(), entry<ScheduleScores>(), entry<PlanTopk>(),       entry<Rope>(),
           entry<NormRope>(),      entry<StoreEntries>(),   entry<LoadEntries>(),    entry<CopyEntries>(),
           entry<HashRoute>(),     entry<MaskRoutes>(),     entry<Swiglu>(),         entry<PrepareDispatch>(),
-          entry<SpreadScores>(),  entry<AddressTokens>(),  entry<PageTokens>(),     entry<FinishTokens>(),
-          entry<CompressBlocks>()};
+          entry<AddressTokens>(), entry<PageTokens>(),     entry<FinishTokens>(),   entry<CompressBlocks>()};
 }
 
 ffi::String name_of(Backend backend) { return std::string(names_of(backend).at(static_cast<size_t>(backend))); }

@@ -17,7 +17,13 @@ def flags_for(entry: dict[str, str]) -> list[str]:
     if not entry["file"].endswith(".cu"):
         return flags
     toolkit = Path(compiler).resolve().parents[1]
-    cuda = ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"]
+    cuda = [
+        "-xcuda",
+        "-D__CUDACC_VER_MAJOR__=13",
+        "--cuda-host-only",
+        "--cuda-gpu-arch=sm_90a",
+        f"--cuda-path={toolkit}",
+    ]
     return [*flags, *cuda, f"-isystem{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
 
 

@@ -86,13 +86,15 @@ struct IndexScores {
 
   IndexInputs inputs;
   Out scores;
-  bool ends = false;  ///< Contiguous keys only: `lengths` counts from key 0, not from the row's start.
+  bool ends = false;    ///< Contiguous keys only: `lengths` counts from key 0, not from the row's start.
+  bool by_key = false;  ///< Contiguous keys only: so do the columns of `scores`.
 
   static void describe(auto& op, auto& arg) {
     using namespace description;
     IndexInputs::describe(op.inputs, arg);
     arg("scores", op.scores, f32, {"tokens", "width"});
     arg("ends", op.ends);
+    arg("by_key", op.by_key);
   }
 };
 
@@ -168,23 +170,6 @@ struct IndexTopk {
   }
 };
 
-/// Moves the scores that `IndexScores` wrote with `ends`, in place, to the columns of their keys.
-struct SpreadScores {
-  static constexpr const char* kName = "spread_scores";
-
-  Out scores;  ///< A column for every key.
-  In starts, ends;
-  bool clean = false;  ///< Whether the other columns become -infinity, or are undefined.
-
-  static void describe(auto& op, auto& arg) {
-    using namespace description;
-    arg("scores", op.scores, f32, {"tokens", "keys"});
-    arg("starts", op.starts, ints, {"tokens"});
-    arg("ends", op.ends, ints, {"tokens"});
-    arg("clean", op.clean);
-  }
-};
-
 /// The schedule that DeepGEMM's paged scoring kernel reads. csakit's own kernels need none.
 ///
 /// Rows are cut into units of 256 keys, fewer than 2^32 in all, and the units are dealt in order to one part for each
@@ -228,7 +213,6 @@ CSAKIT_API void run(const PrepareQueries& op, const Context& context);
 CSAKIT_API void run(const IndexScores& op, const Context& context);
 CSAKIT_API void run(const Topk& op, const Context& context);
 CSAKIT_API void run(const IndexTopk& op, const Context& context);
-CSAKIT_API void run(const SpreadScores& op, const Context& context);
 CSAKIT_API void run(const ScheduleScores& op, const Context& context);
 CSAKIT_API void run(const PlanTopk& op, const Context& context);
 

@@ -52,15 +52,18 @@ constexpr uint32_t kLargestUsualExponent = 134;
 /// 16 E4M3 codes times 2^(exponent - 127), as bf16. A code's bits, moved into a bf16, are worth 2^-120 of its value.
 template <bool Usual>
 CSAKIT_DEVICE Words<8> decode_entry(const Words<4>& codes, uint32_t exponent) {
-  const auto power = [](uint32_t field) { return bits_as<__nv_bfloat162>(field * 0x00800080U); };
+  const auto times_power = [](uint32_t pair, uint32_t field) {
+    // Adding -0 changes nothing, and Ampere has no plain product.
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(field * 0x00800080U), "r"(0x80008000U));
+    return pair;
+  };
   Words<8> values;
   CSAKIT_UNROLL
   for (int i = 0; i < 8; ++i) {
     uint32_t extended;  // Two codes, each followed by a byte of its sign.
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes.at[i / 2]), "r"(i % 2 == 0 ? 0x9180 : 0xB3A2));
-    const auto tiny = bits_as<__nv_bfloat162>(extended * 16 & 0x87F087F0U);
-    values.at[i] = bits_as<uint32_t>(Usual ? __hmul2(tiny, power(exponent + 120))
-                                           : __hmul2(__hmul2(tiny, power(247)), power(exponent)));
+    const uint32_t tiny = extended * 16 & 0x87F087F0U;
+    values.at[i] = Usual ? times_power(tiny, exponent + 120) : times_power(times_power(tiny, 247), exponent);
   }
   return values;
 }

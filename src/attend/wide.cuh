@@ -40,15 +40,12 @@ CSAKIT_DEVICE int quarter() { return static_cast<int>(threadIdx.x % 4); }
 CSAKIT_DEVICE int piece_of(int turn) { return (4 * turn + quarter()) ^ (team_row() % 2 * 4); }
 
 /// The offsets are part of the instructions. The compiler would give each address registers of its own, and spill.
-template <int... Group>
-CSAKIT_DEVICE void copy_pieces(uint32_t to, const uint8_t* from, int bytes,
-                               std::integer_sequence<int, Group...> /*groups*/) {
-  const auto copy = [&]<int G>() {
-    asm volatile("cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, %2;" ::"r"(to), "l"(from), "r"(bytes),
-                 "n"(G * kGroupBytes), "n"(G * kTileRowBytes)
-                 : "memory");
-  };
-  (copy.template operator()<Group>(), ...);
+template <int Groups>
+CSAKIT_DEVICE void copy_pieces(uint32_t to, const uint8_t* from, int bytes) {
+  if constexpr (Groups > 1) copy_pieces<Groups - 1>(to, from, bytes);
+  asm volatile("cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, %2;" ::"r"(to), "l"(from), "r"(bytes),
+               "n"((Groups - 1) * kGroupBytes), "n"((Groups - 1) * kTileRowBytes)
+               : "memory");
 }
 
 /// Starts to copy one of the thread's two rows into `Count` tiles, from that many adjacent lines; or zeros.
@@ -56,8 +53,8 @@ template <int Count>
 CSAKIT_DEVICE void copy_lines(uint8_t* tiles, int side, const uint8_t* lines, bool valid) {
   CSAKIT_UNROLL
   for (int turn = 0; turn < 2; ++turn) {
-    copy_pieces(shared_address(tiles) + tile_offset(team_row(), piece_of(turn)) + side * 8 * kTileRowBytes,
-                lines + piece_of(turn) * 16, valid ? 16 : 0, std::make_integer_sequence<int, Count>());
+    copy_pieces<Count>(shared_address(tiles) + tile_offset(team_row(), piece_of(turn)) + side * 8 * kTileRowBytes,
+                       lines + piece_of(turn) * 16, valid ? 16 : 0);
   }
 }
 

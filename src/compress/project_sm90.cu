@@ -207,7 +207,7 @@ void project(const CompressParams& params, const Context& context) {
   const int steps_per_part = ceil_div(steps, clamped(multiprocessors(context) / tiles, 1, most_parts));
   const int split = ceil_div(steps, steps_per_part);
   // Clusters need not fit the GPU evenly, so two of their blocks must fit a multiprocessor.
-  const int stages = ((Lean ? 120 : split > 1 ? 96 : 192) << 10) / Kernel::kStageBytes;
+  const int stages = ((Lean ? 144 : split > 1 ? 96 : 192) << 10) / Kernel::kStageBytes;
   const Projection projection = Projection::of(params, kRows, Tokens, split);
   Sources sources{.hidden = tile_map(params.hidden, params.hidden_size, tokens, 1, Tokens / Kernel::kSharing),
                   .weights = {},

@@ -24,10 +24,10 @@ CSAKIT_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 template <class T>
 CSAKIT_DEVICE T lane_value(T value, uint32_t lane) {
   uint32_t words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof(T));
+  memcpy(words, static_cast<const void*>(&value), sizeof(T));
   CSAKIT_UNROLL
   for (uint32_t& word : words) word = __shfl_sync(kWholeWarp, word, static_cast<int>(lane));
-  memcpy(&value, words, sizeof(T));
+  memcpy(static_cast<void*>(&value), words, sizeof(T));
   return value;
 }
 

@@ -68,7 +68,10 @@ ScoreParams resolve(const Checker& check, const IndexInputs& inputs, int64_t max
 void run(const IndexScores& op, const Context& context) {
   const Checker check(op, context);
   ScoreParams params = resolve(check, op.inputs, op.scores.shape[1]);
-  check.require(!op.inputs.page_table || !op.ends, "ends is for contiguous keys");
+  check.require(!op.inputs.page_table || !(op.ends || op.by_key), "ends and by_key are for contiguous keys");
+  check.require(!op.by_key || op.scores.shape[1] >= op.inputs.keys.shape[0],
+                "with by_key, scores needs a column for every key, but is ", op.scores);
+  params.by_key = op.by_key;
   params.extents.ends = op.ends;
   params.scores = Rows::of(op.scores);
   if (params.rows > 0 && params.extents.max_length > 0) launch_on(context, params);

@@ -49,6 +49,11 @@ struct ScoreParams {
   int unscored_length = 0;  ///< Rows no longer than this are left out.
   /// `kBeside`: the kernel before is still writing the last key of each row.
   Order order = Order::kAfter;
+  bool by_key = false;  ///< Whether a row's scores begin at the column of its start.
+
+  CSAKIT_HD uint8_t* row_scores(int row, const Extent& extent) const {
+    return scores.row(row - first_row) + (by_key ? extent.start * int64_t{sizeof(float)} : 0);
+  }
 
   /// A row's extent, empty if it is left out.
   CSAKIT_HD Extent extent(int row) const {

@@ -158,7 +158,7 @@ class Scorer {
     for (int j = 0; j < kPanelVectors; ++j) {
       store(scores + j * kLanes, !present_[j] ? 0.0F : F == Format::kFp8 ? totals[j] * scales_[j] : totals[j]);
     }
-    float* out = params_.scores.row<float>(group_.first_row + row - params_.first_row) + column;
+    float* out = reinterpret_cast<float*>(params_.row_scores(group_.first_row + row, group_.keys)) + column;
     const int count = group_.lengths[row] - column;
     if (count >= kPanelKeys) {
       memcpy(out, scores, sizeof(scores));

@@ -1,5 +1,5 @@
 // Maths:   score = key scale * sum over heads of weight * max(0, query . key).
-// Traffic: each key is read once per bundle of up to 8 queries, and 4 B are written per score. One query is bound by
+// Traffic: each key is read once per bundle of up to 16 queries, and 4 B are written per score. One query is bound by
 //          memory (132 B against 16 kFLOP a key); a full bundle by the tensor cores.
 // Threads: a block per multiprocessor. The bundle's queries lie in shared memory. In each step every warp takes 16 keys
 //          through a queue of its own into registers, so the loop over steps has no block-wide barrier.
@@ -11,7 +11,9 @@
 namespace csakit {
 namespace {
 
-constexpr int kMaxBundle = 8;
+constexpr int kMaxBundle = 16;
+/// Below this many rows, bundles are half as large: staging their queries in every block would outweigh the keys.
+constexpr int kRowsForLargeBundles = 2048;
 constexpr int kQueryLanes = 8;
 static_assert(kKeyRun == kMaximaSpan, "a warp's keys give one maximum");
 
@@ -63,7 +65,8 @@ struct KeyQueue {
   }
 };
 
-template <Format F, int Heads>
+/// A turn takes `Turn` queries of the bundle.
+template <Format F, int Heads, int Turn = 1>
 class Scorer {
  public:
   // Four warpgroups hide each other's epilogues. Wider operands leave room for only two.
@@ -106,7 +109,7 @@ class Scorer {
     // A Hopper product needs all four of its warps. One without keys multiplies leftovers and stores nothing.
     const int steps = ceil_div(end - first + (kHopper ? warp % 4 * kKeyRun : 0), kStepKeys);
     // The next kernels start this many steps early. Long rows keep the memory to themselves for longer.
-    const int lead = extent.length > 65536 ? 2 : 4;
+    const int lead = extent.length > 65536 ? 1 : 4;
     if (last && steps <= lead) release_next();
 
     // Each lane finds the keys of one of the next 32 steps, and asks for the page of one of the 32 after those.
@@ -129,7 +132,7 @@ class Scorer {
     });
 
     const int row = segment.row - params_.first_row;
-    const Outputs outputs{params_.scores.row(row), params_.maxima.row(row), segment.count};
+    const Outputs outputs{params_.row_scores(segment.row, extent), params_.maxima.row(row), segment.count};
     for (int step = 0; step < steps; ++step) {
       const int column = first + step * kStepKeys;
       const int stage = static_cast<uint32_t>(step) % Queue::kStages;
@@ -193,42 +196,69 @@ class Scorer {
     __syncthreads();
   }
 
+  /// Even lanes get the upper key's sum over half of the heads, and odd lanes the lower key's.
+  CSAKIT_DEVICE float weigh(int query, const typename Tile::Sums& products) const {
+    float sums[2] = {};
+    CSAKIT_UNROLL
+    for (int i = 0; i < Heads / 16; ++i) {
+      const float4 weights = shared_.weights[query][i][lane_index() % 4];
+      CSAKIT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float* mine = products + 8 * i + 2 * half;
+        sums[half] = fmaf(weights.x, fmaxf(mine[0], 0), sums[half]);
+        sums[half] = fmaf(weights.y, fmaxf(mine[1], 0), sums[half]);
+        sums[half] = fmaf(weights.z, fmaxf(mine[4], 0), sums[half]);
+        sums[half] = fmaf(weights.w, fmaxf(mine[5], 0), sums[half]);
+      }
+    }
+    const bool odd = lane_index() % 2 != 0;
+    return (odd ? sums[1] : sums[0]) + partner_value(odd ? sums[0] : sums[1], 1);
+  }
+
+  /// With two queries a turn, the second's product runs beside the first's epilogue, and its scores end in the lanes
+  /// that would idle. After an odd count it repeats the first.
   CSAKIT_DEVICE void score_keys(const Outputs& outputs, int column, const typename Tile::Key& upper,
                                 const typename Tile::Key& lower) const {
-    const int quarter = lane_index() % 4;
-    const bool odd = quarter % 2 != 0;
+    const bool odd = lane_index() % 2 != 0;
+    const int mine = lane_index() % 4 / 2;
     const int key = column + lane_index() / 4 + (odd ? 8 : 0);
     const float factor = odd ? lower.factor : upper.factor;
     uint8_t* score_at = outputs.scores + static_cast<uint32_t>(key) * sizeof(float);
     uint8_t* maximum_at = outputs.maxima + static_cast<uint32_t>(column) / (kMaximaSpan / sizeof(uint32_t));
+    if (Turn == 2 && mine == 1) score_at += params_.scores.stride, maximum_at += params_.maxima.stride;
 #pragma unroll 1
-    for (int query = 0; query < outputs.count; ++query) {
-      const int length = shared_.lengths[query];
-      float products[Heads / 2];
-      Tile{tiles_ + query * Tile::kBytes}.multiply(upper, lower, products);
-      float sums[2] = {};
+    for (int query = 0; query < outputs.count; query += Turn) {
+      const int second = lesser(query + 1, outputs.count - 1);
+      const int length = Turn == 1                      ? shared_.lengths[query]
+                         : query + mine < outputs.count ? shared_.lengths[query + mine]
+                                                        : 0;
+      typename Tile::Sums products[Turn];
       CSAKIT_UNROLL
-      for (int i = 0; i < Heads / 16; ++i) {
-        const float4 weights = shared_.weights[query][i][quarter];
-        CSAKIT_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const float* mine = products + 8 * i + 2 * half;
-          sums[half] = fmaf(weights.x, fmaxf(mine[0], 0), sums[half]);
-          sums[half] = fmaf(weights.y, fmaxf(mine[1], 0), sums[half]);
-          sums[half] = fmaf(weights.z, fmaxf(mine[4], 0), sums[half]);
-          sums[half] = fmaf(weights.w, fmaxf(mine[5], 0), sums[half]);
-        }
+      for (int i = 0; i < Turn; ++i)
+        Tile{tiles_ + (i == 0 ? query : second) * Tile::kBytes}.multiply(upper, lower, products[i]);
+      Tile::template await<Turn - 1>(products[0]);
+      float kept = weigh(query, products[0]);
+      float sent = kept;
+      if constexpr (Turn == 2) {
+        Tile::template await<0>(products[1]);
+        const float other = weigh(second, products[1]);
+        sent = mine == 0 ? other : kept;
+        kept = mine == 0 ? kept : other;
       }
-      // Even lanes gather the upper key's sum and odd lanes the lower key's.
-      const float pair = (odd ? sums[1] : sums[0]) + partner_value(odd ? sums[0] : sums[1], 1);
-      const float score = (pair + partner_value(pair, 2)) * factor;
-      if (quarter < 2 && key < length) *reinterpret_cast<float*>(score_at) = score;
+      const float score = (kept + partner_value(sent, 2)) * factor;
+      if (mine < Turn && key < length) *reinterpret_cast<float*>(score_at) = score;
       if (params_.maxima) {
-        const uint32_t top = __reduce_max_sync(kWholeWarp, key < length ? rank_of(score) : 0);
-        if (lane_index() == 0 && column < length) *reinterpret_cast<float*>(maximum_at) = score_of(top);
+        const uint32_t rank = key < length ? rank_of(score) : 0;
+        uint32_t top = __reduce_max_sync(kWholeWarp, Turn == 1 || mine == 0 ? rank : 0);
+        if constexpr (Turn == 2) {
+          const uint32_t other = __reduce_max_sync(kWholeWarp, mine == 1 ? rank : 0);
+          if (mine == 1) top = other;
+        }
+        const bool writes = lane_index() == 0 || (Turn == 2 && lane_index() == 2);
+        if (writes && column < length) *reinterpret_cast<float*>(maximum_at) = score_of(top);
       }
-      score_at += params_.scores.stride;
-      maximum_at += params_.maxima.stride;
+      score_at += Turn * params_.scores.stride;
+      maximum_at += Turn * params_.maxima.stride;
     }
   }
 
@@ -244,7 +274,7 @@ template <bool Raw>
 struct UsualDecode {
   CSAKIT_HD static void fix(auto& call, const auto& fix) {
     auto& params = call.params;
-    fix(call.bundle_rows, 1), fix(call.one_round, true);
+    fix(params.by_key, false), fix(call.bundle_rows, 1), fix(call.one_round, true);
     fix(params.extents.starts.data, nullptr), fix(params.extents.requests.data, nullptr);
     fix(params.extents.rows_per_request, 1), fix_dense_int32(params.extents.lengths, fix);
     fix(params.keys.table.present, true), fix(params.keys.data_stride, kIndexWidth), fix(params.keys.scale_stride, 4);
@@ -263,13 +293,13 @@ struct ScoreCall {
 };
 
 // With 16 warps, the register cap leaves room for a block of the compressor beside this one.
-template <Format F, int Heads, class Usual>
-__global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 ? 96 : 128))
+template <Format F, int Heads, class Usual, int Turn = 1>
+__global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 128))
     scores_kernel(const __grid_constant__ ScoreCall given) {
   const ScoreCall call = assuming<Usual>(given);
   if (call.params.order == Order::kAfter) wait_for_previous();
   if (given.one_step) release_next();
-  Scorer<F, Heads> scorer(call.params, call.bundle_rows, call.eviction);
+  Scorer<F, Heads, Turn> scorer(call.params, call.bundle_rows, call.eviction);
   scorer.shared().schedule.run(call.params, call.bundle_rows, call.one_round,
                                [&](const Segment& segment, bool last) { scorer.score(segment, last); });
   release_next();
@@ -281,12 +311,13 @@ template <Format F, int Heads>
 void launch_scores(const ScoreParams& params, const Context& context) {
   using Kernel = Scorer<F, Heads>;
   static_assert(Kernel::shared_bytes(1) <= kSharedBytes);
-  int bundle_rows = lesser(kMaxBundle, lesser(params.rows, params.extents.rows_per_request));
+  int bundle_rows = lesser(kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2,
+                           lesser(params.rows, params.extents.rows_per_request));
   while (Kernel::shared_bytes(bundle_rows) > kSharedBytes) --bundle_rows;
   const int64_t most_steps = int64_t{params.rows} * ceil_div(params.extents.max_length, Kernel::kStepKeys);
   // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
   const int spare =
-      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 16) : 0;
+      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 20) : 0;
   const int64_t blocks =
       lesser<int64_t>(most_steps, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
@@ -296,6 +327,9 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   if constexpr (F == Format::kFp8 && Heads == 64) {
     if (is_usual<UsualDecode<true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<true>>;
     if (is_usual<UsualDecode<false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<false>>;
+  }
+  if constexpr (kHopper && F != Format::kBf16 && Heads == 64) {
+    if (bundle_rows > 1) kernel = scores_kernel<F, Heads, AnyOptions, 2>;
   }
   launch_kernel(kernel, {blocks, Kernel::kThreads, Kernel::shared_bytes(bundle_rows)}, context, call);
 }

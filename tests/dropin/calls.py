@@ -20,11 +20,6 @@ def _lengths(device):
     return ints([70000, 0, 300, 90000]).to(device)
 
 
-def _spread(device):
-    given = torch.randn(3, 90), ints([0, 7, 40]), ints([50, 80, 41])
-    return lambda: native.spread_scores.default(*(tensor.to(device) for tensor in given), True)
-
-
 def _token_plan(device):
     return deepseek_v4.compress_plan(4, 14, ints([9, 4, 7]), ints([9, 1, 4]), device)
 
@@ -70,7 +65,6 @@ MAKERS = {
     "finish_entries": _finish,
     "schedule_scores": lambda device: lambda: dsv4.get_paged_mqa_logits_metadata(_lengths(device), 64, 7),
     "plan_topk": lambda device: lambda: dsv4.plan_topk_v2(_lengths(device)),
-    "spread_scores": _spread,
     "address_tokens": _address,
     "page_tokens": _page,
     "finish_tokens": _finish_tokens,

@@ -80,8 +80,7 @@ def fp8_mqa_logits(
     if q.dim() != 3 or q.shape[2] != 128:
         raise ValueError(f"q must have the shape [tokens, heads, 128], but is {list(q.shape)}")
     keys, scales = kv
-    by_key = max_seqlen_k == 0
-    logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k", clean_logits and not by_key)
+    logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k", clean_logits)
     native.index_scores.default(
         queries=q,
         weights=weights,
@@ -91,9 +90,8 @@ def fp8_mqa_logits(
         starts=cu_seq_len_k_start,
         scores=logits,
         ends=True,
+        by_key=max_seqlen_k == 0,
     )
-    if by_key:
-        native.spread_scores.default(logits, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits)
     return logits
 
 
