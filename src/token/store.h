@@ -30,12 +30,17 @@ struct StoreParams {
     using Entry = Row<Width, N>;
     TokenAngles<Entry> token_angles;
     if (rotates) token_angles = {rope, positions, token, lane};
-    wait(rows.row(token));
-    const auto packed = EarlyFloats<N>::load(rows.row(token), rows.dtype, lane * N);
+    const uint8_t* source = rows.row(token) + lane * N * size_of(rows.dtype);
+    const uint8_t* factors = normalizes ? weight.data + lane * N * size_of(weight.dtype) : source;
+    wait(source, factors);
+    const auto packed = EarlyFloats<N>::load(source, rows.dtype, 0);
     const int64_t location = locations.unbranched(token);
     EarlyFloats<N> packed_weight{};
     typename Entry::Angles angles;
-    if (normalizes) packed_weight = EarlyFloats<N>::load(weight.data, weight.dtype, lane * N);
+    if (normalizes) packed_weight = EarlyFloats<N>::load(factors, weight.dtype, 0);
+#ifdef __CUDA_ARCH__
+    __syncwarp();  // Or the row would be loaded only once the location had arrived and been checked.
+#endif
     if (rotates) angles = token_angles.load();
 
     Entry entry;
