@@ -62,13 +62,15 @@ struct NormRopeParams {
     const uint8_t* source = input.row(token, head);
     uint8_t* target = output.row(token, head);
     const int last = width - Span + lane * N;
-    wait(source, target);
+    wait(target, address(source, input.dtype, last), address(source, input.dtype, last - Span));
     const Piece<N> held[2] = {load<N>(source, last), load<N>(source, last - Span)};
     const auto angles = token_angles.load();
 
     float factor = 1;
     if (normalizes) {
-      Part squares{};
+      Part squares;
+      CSAKIT_UNROLL
+      for (float& square : squares.v) square = -0.0F;  // Adding to this zero takes no instruction.
       add_squares(held[0], squares);
       add_squares(held[1], squares);
       for (int first = last - 2 * Span; first >= 0; first -= Span) add_squares(load<N>(source, first), squares);
@@ -93,12 +95,16 @@ struct NormRopeParams {
     int first;
   };
 
+  CSAKIT_HD static const uint8_t* address(const uint8_t* row, DType type, int first) {
+    return row + static_cast<uint32_t>(greater(first, 0) * size_of(type));
+  }
+
   template <int N>
   CSAKIT_HD Piece<N> load(const uint8_t* source, int first) const {
     Piece<N> piece{};
     piece.first = first;
-    piece.values = EarlyFloats<N>::load(source, input.dtype, greater(first, 0));
-    if (weighted) piece.weights = EarlyFloats<N>::load(weight.data, weight.dtype, greater(first, 0));
+    piece.values = EarlyFloats<N>::load(address(source, input.dtype, first), input.dtype, 0);
+    if (weighted) piece.weights = EarlyFloats<N>::load(address(weight.data, weight.dtype, first), weight.dtype, 0);
     return piece;
   }
 
@@ -129,6 +135,7 @@ struct NormRopeParams {
   template <int Span, int N>
   CSAKIT_HD void store(uint8_t* target, int first, Row<Span, N> part) const {
     if (first < 0) return;
+    if (output.dtype == DType::kBf16) return bf16_codes<N>(part.v).store_aligned(target + int64_t{2} * first);
     if (output.dtype != DType::kE4m3) return store_floats<N>(target, output.dtype, first, part.v);
     part.round_to(input.dtype);
     e4m3_codes_or_nan<N>(part.v, 1.0F).store_aligned(target + first);
