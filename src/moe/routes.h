@@ -61,7 +61,8 @@ struct MaskParams {
   int64_t fixed_count = 0, tokens = 0;
   int routes = 0;
 
-  CSAKIT_HD int64_t first_masked() const { return greater<int64_t>(count.value_or(0, fixed_count), 0); }
+  /// May be negative.
+  CSAKIT_HD int64_t first_masked() const { return count.value_or(0, fixed_count); }
 };
 
 template <Backend B>

@@ -59,7 +59,7 @@ void launch<kTarget>(const HashParams& params, const Context& context) {
 
 template <>
 void launch<kTarget>(const MaskParams& params, const Context& /*context*/) {
-  for (int64_t token = params.first_masked(); token < params.tokens; ++token) {
+  for (int64_t token = greater<int64_t>(params.first_masked(), 0); token < params.tokens; ++token) {
     std::fill_n(params.ids.row<int32_t>(token), params.routes, -1);
   }
 }

@@ -3,6 +3,8 @@
 // Threads: a lane to a route, with 8 or 32 lanes to a token.
 #include "csakit/moe.h"
 #include "cuda/items.cuh"
+#include "cuda/settle.cuh"
+#include "cuda/usual.cuh"
 #include "formats/row.h"
 #include "moe/routes.h"
 
@@ -44,10 +46,19 @@ __global__ void __launch_bounds__(kThreads) hash_kernel(const __grid_constant__ 
   if (token.real && token.lane < params.routes) params.write(token.row, token.lane, id, score, sum);
 }
 
-__global__ void __launch_bounds__(kThreads) mask_kernel(const __grid_constant__ MaskParams params) {
+struct UsualMask {
+  CSAKIT_HD static void fix(auto& params, const auto& fix) { fix(params.count.wide, false); }
+};
+
+template <class Usual>
+__global__ void __launch_bounds__(kThreads) mask_kernel(const __grid_constant__ MaskParams given) {
+  MaskParams params = assuming<Usual>(given);
   const Item route = Items<kThreads, 1>::mine(params.tokens, params.routes);
+  if (!route.real) return;
+  int32_t* id = params.ids.row<int32_t>(route.row) + route.column;
+  settle(id, params.fixed_count);
   follow_previous();
-  if (route.real && route.row >= params.first_masked()) params.ids.row<int32_t>(route.row)[route.column] = -1;
+  if (route.row >= params.first_masked()) *id = -1;
 }
 
 template <int Lanes>
@@ -65,7 +76,8 @@ void launch<kTarget>(const HashParams& params, const Context& context) {
 
 template <>
 void launch<kTarget>(const MaskParams& params, const Context& context) {
-  launch_kernel(mask_kernel, Items<kThreads, 1>::grid(params.tokens, params.routes), context, params);
+  const Grid grid = Items<kThreads, 1>::grid(params.tokens, params.routes);
+  with_usual<UsualMask>(params, [&]<class Usual>() { launch_kernel(mask_kernel<Usual>, grid, context, params); });
 }
 
 }  // namespace csakit
