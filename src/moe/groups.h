@@ -35,14 +35,19 @@ struct GroupScales {
             tensor.dtype == DType::kI32};
   }
 
-  CSAKIT_HD void write(int64_t row, uint32_t group, float scale, int64_t offset = 0) const {
-    uint8_t* words = data + offset + row * row_stride;
+  CSAKIT_HD uint8_t* address(int64_t row, uint32_t group) const {
+    return data + row * row_stride + (packed ? group / 4 * word_stride + group % 4 : group * word_stride);
+  }
+
+  CSAKIT_HD void write(uint8_t* address, float scale) const {
     if (packed) {
-      words[group / 4 * word_stride + group % 4] = static_cast<uint8_t>(bits_as<uint32_t>(scale) >> 23);
+      *address = static_cast<uint8_t>(bits_as<uint32_t>(scale) >> 23);
     } else {
-      *reinterpret_cast<float*>(words + group * word_stride) = scale;
+      *reinterpret_cast<float*>(address) = scale;
     }
   }
+
+  CSAKIT_HD void write(int64_t row, uint32_t group, float scale) const { write(address(row, group), scale); }
 };
 
 /// Checks that a row divides into groups, and returns the 32-bit words that its scales take.

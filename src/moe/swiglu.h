@@ -27,16 +27,25 @@ struct SwigluParams {
   }
 
   /// N outputs from `column` on. `Math` has the back end's `silu` and `reciprocal`.
-  template <int N, class Math>
-  CSAKIT_HD void write_plain(int64_t expert, int64_t row, int column) const {
-    const auto values = activate<N, N, Math>(expert, row, column);
-    store_floats<N>(output.row(expert, row), input.dtype, column, values.v);
+  template <int N, class Math, class Wait = NoWait>
+  CSAKIT_HD void write_plain(int64_t expert, int64_t row, int column, const Wait& wait = {}) const {
+    const Sources from = sources<N>(expert, row, column);
+    uint8_t* target = output.row(expert, row) + int64_t{column} * size_of(input.dtype);
+    wait(from.gates, from.ups, target);
+    const auto values = activate<N, N, Math>(from);
+    if (input.dtype == DType::kBf16) return bf16_codes<N>(values.v).store_aligned(target);
+    store_floats<N>(target, input.dtype, 0, values.v);
   }
 
   /// The same, quantised. Every lane of the group calls.
-  template <int Group, int N, class Math>
-  CSAKIT_HD void write_coded(int64_t expert, int64_t row, int column, bool real = true) const {
-    auto values = activate<Group, N, Math>(expert, row, column);
+  template <int Group, int N, class Math, class Wait = NoWait>
+  CSAKIT_HD void write_coded(int64_t expert, int64_t row, int column, bool real = true, const Wait& wait = {}) const {
+    const Sources from = sources<N>(expert, row, column);
+    const auto place = static_cast<uint32_t>(column);
+    uint8_t* target = output.row(expert, row) + place;
+    uint8_t* scale = scales.address(row, place / Group) + expert * expert_scale_stride;
+    wait(from.gates, from.ups, target, scale);
+    auto values = activate<Group, N, Math>(from);
     if (rounds) values.round_to(DType::kBf16);
     const float amax = values.template group_amax<Group>(0, kLeastAmax);
     GroupScale group = GroupScale::power_of_two_for(amax);
@@ -47,17 +56,28 @@ struct SwigluParams {
     }
     if (!real) return;
     const auto codes = rounds ? e4m3_codes_or_nan<N>(values.v, group.factor) : e4m3_codes<N>(values.v, group.factor);
-    codes.store_aligned(output.row(expert, row) + column);
-    const auto place = static_cast<uint32_t>(column);
-    if (place % Group == 0) scales.write(row, place / Group, group.scale, expert * expert_scale_stride);
+    codes.store_aligned(target);
+    if (place % Group == 0) scales.write(scale, group.scale);
   }
 
  private:
+  struct Sources {
+    const uint8_t *gates, *ups;
+  };
+
+  template <int N>
+  CSAKIT_HD Sources sources(int64_t expert, int64_t row, int column) const {
+    const int run_start = N < kRun ? column & -kRun : column;
+    const int64_t first = interleaved ? column + run_start : column;
+    const int64_t apart = interleaved ? kRun : width;
+    const uint8_t* gates = input.row(expert, row) + first * size_of(input.dtype);
+    return {gates, gates + apart * size_of(input.dtype)};
+  }
+
   template <int Group, int N, class Math>
-  CSAKIT_HD Row<Group, N> activate(int64_t expert, int64_t row, int column) const {
-    const uint8_t* source = input.row(expert, row);
-    auto gates = load<Group, N>(source, interleaved ? 2 * column : column);
-    auto ups = load<Group, N>(source, interleaved ? 2 * column + kRun : column + width);
+  CSAKIT_HD Row<Group, N> activate(const Sources& from) const {
+    auto gates = load<Group, N>(from.gates);
+    auto ups = load<Group, N>(from.ups);
     if (limited) {
       CSAKIT_UNROLL
       for (int i = 0; i < N; ++i) {
@@ -72,12 +92,12 @@ struct SwigluParams {
   }
 
   template <int Group, int N>
-  CSAKIT_HD Row<Group, N> load(const uint8_t* source, int first) const {
+  CSAKIT_HD Row<Group, N> load(const uint8_t* source) const {
     Row<Group, N> values;
     if (N > kRun && interleaved) {
-      for (int i = 0; i < N; i += kRun) load_floats<kRun>(source, input.dtype, first + 2 * i, values.v + i);
+      for (int i = 0; i < N; i += kRun) load_floats<kRun>(source, input.dtype, 2 * i, values.v + i);
     } else {
-      load_floats<N>(source, input.dtype, first, values.v);
+      load_floats<N>(source, input.dtype, 0, values.v);
     }
     if (input.dtype != DType::kBf16) values.round_to(DType::kBf16);
     return values;
