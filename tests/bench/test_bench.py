@@ -148,3 +148,10 @@ def test_failing_row_fails_the_run_but_not_the_other_rows(tmp_path, monkeypatch)
 def test_bad_arguments_get_one_line(tmp_path):
     assert_refused(command("bench", "topk/*", "attention/[x"), "attention/[x")
     assert_refused(command("bench", "--json", tmp_path / "absent" / "rows.json"), "absent")
+    assert_refused(command("bench", "--no-peers", "--plot", tmp_path / "rows.svg"), "peer")
+
+
+def test_the_chart_names_each_row(tmp_path):
+    outcome, _ = bench(tmp_path, "topk/1x2048", "q_indexer/1", "--plot", tmp_path / "rows.svg")
+    assert outcome.status == 0
+    assert all(name in (tmp_path / "rows.svg").read_text() for name in ("topk/1x2048", "q_indexer/1"))

@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from csakit.bench import chart
 from csakit.bench.limits import rates_of
 from csakit.bench.measure import Result, installed_peers, measure
 from csakit.bench.rows import matching
 from csakit.cli.devices import DeviceOption, choose_device, describe
 from csakit.cli.output import console, replacing, require_writable
+from csakit.cli.plot import require_plottable
 from csakit.ops.library import backend
 
 
@@ -23,6 +25,9 @@ def bench(
     device_name: DeviceOption = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the results, as a list of objects.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw each row's speed beside its peer.")
     ] = None,
     with_peers: Annotated[bool, typer.Option("--peers/--no-peers", help="Time the installed peers too.")] = True,
     list_only: Annotated[bool, typer.Option("--list", help="Print the names of the rows, and stop.")] = False,
@@ -37,6 +42,11 @@ def bench(
     if json_file is not None:
         require_writable(json_file)
     peers = installed_peers(device) if with_peers else []
+    if plot is not None:
+        require_plottable(plot)
+        require_writable(plot)
+        if not peers:
+            raise ValueError("--plot compares with a peer, but none is being timed")
     rates, out, width = rates_of(device), console(), max(len(row.name) for row in rows)
     out.print(f"{describe(device)}, path {backend(device)}. Microseconds per call.", style="bold")
     out.print(
@@ -62,6 +72,9 @@ def bench(
         out.print(_line(results[-1], width, peers))
         # After every row, so that a run that is cut short keeps what it measured.
         _save(results, json_file)
+    if plot is not None:
+        with replacing(plot) as draft:
+            chart.draw(results, describe(device), draft, plot.suffix)
     raise typer.Exit(int(failed))
 
 
