@@ -1,8 +1,10 @@
 // Threads: a thread per input row. Every block sums the requests' counts for itself, so no block waits for another.
+//
+// Neither kernel lets the next one start early: SGLang's read their plan before they wait.
 #include <cub/block/block_scan.cuh>
 
 #include "compress/planner.h"
-#include "cuda/ptx.cuh"
+#include "cuda/usual.cuh"
 
 namespace csakit {
 namespace {
@@ -14,11 +16,30 @@ struct Placed {
   PlanCounts first;
 };
 
-__global__ void __launch_bounds__(kThreads) plan_prefill_kernel(const __grid_constant__ Planner planner) {
+/// SGLang's plans of a ring, which at ratio 4 lies in the window cache. The constants spare a dozen divisions.
+template <int Ratio, int RingSize>
+struct UsualPlan {
+  CSAKIT_HD static void fix(auto& planner, const auto& fix) {
+    const auto fix_dense_int64 = [&](auto& ints) { fix(ints.wide, true), fix(ints.stride, 1); };
+    fix(planner.ratio, Ratio), fix(planner.ring_size, RingSize), fix(planner.window_page_size, 256);
+    fix(planner.online, false), fix(planner.records, Records::kServing);
+    fix(planner.req_to_token.present, Ratio == 4), fix(planner.req_to_token.shift, 0);
+    fix(planner.page_table.present, false), fix(planner.page_table.rows, 0);
+    fix(planner.positions.data, nullptr), fix(planner.lengths.data, nullptr);
+    fix(planner.requests.data, nullptr), fix(planner.locations.data, nullptr);
+    fix_dense_int64(planner.seq_lens), fix_dense_int64(planner.slots);
+    if (Ratio == 4) fix_dense_int64(planner.full_to_state);
+  }
+};
+
+template <class Usual>
+__global__ void __launch_bounds__(kThreads) plan_prefill_kernel(const __grid_constant__ Planner given) {
+  Planner planner = assuming<Usual>(given);
+  planner.decode = false;
   using Scan = cub::BlockScan<PlanCounts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   __shared__ cub::Uninitialized<Placed[kThreads]> placed;
-  follow_previous();
+  wait_for_previous();
   const int row = block_index() * kThreads + thread_index();
   PlanCounts total;
   for (int base = 0; base < planner.batch; base += kThreads) {
@@ -47,9 +68,12 @@ __global__ void __launch_bounds__(kThreads) plan_prefill_kernel(const __grid_con
   planner.pad(row, total);
 }
 
-__global__ void __launch_bounds__(kThreads) plan_decode_kernel(const __grid_constant__ Planner planner) {
-  follow_previous();
+template <class Usual>
+__global__ void __launch_bounds__(kThreads) plan_decode_kernel(const __grid_constant__ Planner given) {
+  Planner planner = assuming<Usual>(given);
+  planner.decode = true;
   const int row = block_index() * kThreads + thread_index();
+  wait_for_previous();
   if (row < planner.batch) planner.plan_token(planner.request(row, row), {row}, row);
   planner.pad(row, {planner.batch});
 }
@@ -58,8 +82,10 @@ __global__ void __launch_bounds__(kThreads) plan_decode_kernel(const __grid_cons
 
 template <>
 void launch<kTarget>(const Planner& planner, const Context& context) {
-  launch_kernel(planner.decode ? plan_decode_kernel : plan_prefill_kernel,
-                {ceil_div(planner.extent(), kThreads), kThreads}, context, planner);
+  with_usual<UsualPlan<4, 8>, UsualPlan<4, 16>, UsualPlan<128, 128>, UsualPlan<128, 256>>(planner, [&]<class Usual>() {
+    launch_kernel(planner.decode ? plan_decode_kernel<Usual> : plan_prefill_kernel<Usual>,
+                  {ceil_div(planner.extent(), kThreads), kThreads}, context, planner);
+  });
 }
 
 }  // namespace csakit

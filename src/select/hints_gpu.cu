@@ -1,6 +1,8 @@
 // Traffic: the lengths, once from L2 and again from L1; bound by latency.
 // Threads: one block. For the schedule each thread sums a run of rows, and then each finds one part's start: the run by
 //          bisection, the row by walking it. For the plan a thread takes every `kThreads`-th row.
+//
+// Neither kernel lets the next one start early: other packages' kernels may read a hint before they wait.
 #include <bit>
 
 #include "cuda/scan.cuh"
@@ -26,7 +28,7 @@ __global__ void __launch_bounds__(Threads)
   __shared__ uint32_t before[Threads];
   const int first = thread_index() * run_rows;
   const int end = lesser(first + run_rows, params.rows);
-  follow_previous();
+  wait_for_previous();
   uint32_t units = 0;
 #pragma unroll 4
   for (int row = first; row < end; ++row) units += params.units(row);
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(Threads) topk_plan_kernel(const __grid_constan
   const Team block{thread_index(), Threads};
   if (thread_index() < kLevels) above[thread_index()] = 0;
   __syncthreads();
-  follow_previous();
+  wait_for_previous();
   int mine[kLevels] = {};
   block.share(params.rows, [&](int row) { params.tally(row, mine); });
   CSAKIT_UNROLL
