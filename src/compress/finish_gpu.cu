@@ -1,16 +1,17 @@
 // Maths:   `EntryWriter`: the norm, RoPE, the Hadamard transform and quantisation of pooled rows.
 // Traffic: 2 KB read and 584 B written per 512-wide entry; bound by latency. The record, the row and the weight come in
 //          one round, and the angles and the location in a second, during the norm.
-// Threads: a warp per 512-wide entry, half a warp per 128-wide one.
+// Threads: a block per 512-wide entry, half a warp per 128-wide one.
 #include "compress/finish.h"
+#include "cuda/items.cuh"
 #include "cuda/usual.cuh"
 
 namespace csakit {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kThreads = 128;
 
-constexpr int channels_per_lane(int width) { return width == kEntryWidth ? 16 : 8; }
+constexpr int channels_per_lane(int width) { return width == kEntryWidth ? 4 : 8; }
 
 /// What holds for every call.
 struct EveryFinish {
@@ -41,10 +42,10 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   const FinishParams params = assuming<Usual>(given);
   const int count = params.call.plan.event_count;
   const int event = block_index() * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes);
-  follow_previous();
+  const int place = lesser(event, count - 1);
+  FollowPrevious{}(params.call.plan.events.row(place), params.call.branches[0].rows.row(place));
   // Lanes past the end take part in the warp's shuffles, and store nothing.
-  params.finish<Width, kChannels>(lesser(event, count - 1),
-                                  static_cast<int>(threadIdx.x % kLanes) + (event < count ? 0 : kLanes));
+  params.finish<Width, kChannels>(place, static_cast<int>(threadIdx.x % kLanes) + (event < count ? 0 : kLanes));
 }
 
 template <int Width>
