@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from csakit.dropin import deepseek_v4, dsv4, kpool
+from csakit.ops.library import native
 from tests.cli.command import on_best_paths
 from tests.core.harness import Guarded, captured, ints, moved, sanitized, spaced
 from tests.reference import hints, indexer
@@ -195,8 +196,15 @@ def test_a_schedule_that_would_be_misread_is_refused(shape, page_size, parts, me
 )
 def test_topk_plan(device, rows, longest, threshold):
     lengths, out = random_lengths(rows, longest), Guarded((rows + 1, 2), torch.int32, device)
-    assert dsv4.plan_topk_v2(lengths.to(device), threshold, out=out.tensor) is out.tensor
+    native.plan_topk.default(lengths.to(device), out.tensor, threshold)
     assert out.read("the plan").tolist() == hints.topk_plan(lengths.tolist(), threshold)
+
+
+@pytest.mark.parametrize(("rows", "written"), [(1, False), (2, True), (512, True), (513, False)])
+def test_a_topk_plan_is_written_only_where_sglang_may_read_it(device, rows, written):
+    lengths, out = random_lengths(rows, 160000), torch.full((rows + 1, 2), -1, dtype=torch.int32, device=device)
+    assert dsv4.plan_topk_v2(lengths.to(device), out=out) is out
+    assert out.tolist() == (hints.topk_plan(lengths.tolist(), -1) if written else [[-1, -1]] * (rows + 1))
 
 
 def check_at_other_lengths(device, prepared):

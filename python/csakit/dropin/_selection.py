@@ -64,10 +64,14 @@ def topk_transform_ragged_v2(
 def plan_topk_v2(
     seq_lens: torch.Tensor, static_threshold: int = -1, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The plan that SGLang's own `topk_transform_paged_v2` needs: int32 `[rows + 1, 2]`."""
+    """The plan that SGLang's own `topk_transform_paged_v2` needs: int32 `[rows + 1, 2]`.
+
+    That call reads no plan for a single row or for more than 512, so none is written then.
+    """
     if out is None:
         out = seq_lens.new_empty((seq_lens.numel() + 1, 2), dtype=torch.int32)
-    native.plan_topk.default(seq_lens, out, static_threshold)
+    if 1 < seq_lens.numel() <= 512 or out.shape != (seq_lens.numel() + 1, 2):  # The operator refuses other shapes.
+        native.plan_topk.default(seq_lens, out, static_threshold)
     return out
 
 
