@@ -206,7 +206,7 @@ CSAKIT_API void run(const Plan& op, const Context& context);
 CSAKIT_API void run(const Compress& op, const Context& context);
 CSAKIT_API void run(const FinishEntries& op, const Context& context);
 
-/// The workspace that the call needs, counters included. Projected rows need none.
+/// The workspace that the call needs, counters included. Projected rows need one only for a cache on a GPU.
 CSAKIT_API int64_t workspace_bytes(const Compress& op, const Context& context);
 
 }  // namespace csakit

@@ -122,6 +122,8 @@ CompressParams resolve(const Checker& check, const Compress& op, const Context& 
     check.require(size % 8 == 0, "the hidden size must be a multiple of 8, but is ", size);
     check.require_range("the number of hidden states", params.plan.tokens, 0, kMaxHiddenStates);
     params.hidden_size = static_cast<int>(size);
+  }
+  if (op.hidden || (context.device.is_cuda() && (op.main.cache || op.index.cache))) {
     dispatch(context, [&]<Backend B>() { reserve_scratch<B>(params, context, arena); });
   }
   return params;

@@ -9,7 +9,7 @@ void reserve_scratch<kTarget>(CompressParams& params, const Context& /*context*/
     BranchParams& branch = params.branches[i];
     branch.counters = arena.counters() + i * kCountersPerBranch;
     branch.pooled_scratch = arena.take<float>(int64_t{params.plan.event_count} * branch.width);
-    if (params.plan.decode) continue;
+    if (params.plan.decode || !params.hidden) continue;
     const int64_t row_bytes = branch.columns() * int64_t{sizeof(float)};
     branch.rows = {arena.take<uint8_t>(params.plan.tokens * row_bytes), row_bytes, 0, DType::kF32};
   }

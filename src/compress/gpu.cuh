@@ -1,9 +1,9 @@
 // What the compressor's GPU kernels agree on.
 //
 // From hidden states, the projection kernel pools every event whose new rows lie in one block's segment of the tokens,
-// straight from its sums. A small decode then ends in that kernel too. Otherwise the rows kernel follows: it pools the
-// events that cross segments from the few rows that were spilled for it, and finishes all entries. In a prefill it runs
-// once more for the writes, which must follow every read of the state.
+// straight from its sums. A small decode then ends in that kernel too. Otherwise the rows kernels follow. One pools
+// the events that cross segments, from the few rows that were spilled for it. The next finishes all entries and makes a
+// prefill's writes, which must follow every read of the state.
 #pragma once
 
 #include "compress/entry.h"
@@ -26,7 +26,7 @@ struct Segments {
   }
 };
 
-/// What is left for the rows kernel.
+/// What is left for the rows kernels.
 struct RowsWork {
   CompressParams params;
   Segments segments;

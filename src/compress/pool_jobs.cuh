@@ -156,15 +156,23 @@ struct Piece {
     }
     await_rows();
     load(new_rows, input, slice.row_stride, Halves * slice.field_stride);
+    return weigh<State, T>(online, [&](int i) {
+      // Wider pieces have no registers to hold the bias any earlier.
+      if constexpr (N > 1) ape[i] = Floats<N>::load(branch.ape + ((first + i) * branch.ape_row_stride + channel));
+      return ape[i];
+    });
+  }
+
+  /// Pools the loaded rows, adding `bias(i)` to the score of row i.
+  template <class State, class T>
+  CSAKIT_DEVICE Pooled<N> weigh(bool online, const auto& bias) {
     CSAKIT_UNROLL
     for (int i = 0; i < kPieceRows; ++i) {
       if (sizeof(State) < sizeof(T) && !online) {
         values[i] = values[i].rounded(dtype_of<State>());
         scores[i] = scores[i].rounded(dtype_of<State>());
       }
-      // Wider pieces have no registers to hold the bias any earlier.
-      if constexpr (N > 1) ape[i] = Floats<N>::load(branch.ape + ((first + i) * branch.ape_row_stride + channel));
-      scores[i] = scores[i] + ape[i];
+      scores[i] = scores[i] + bias(i);
     }
     return Pooled<N>::of(values, scores);
   }
@@ -204,8 +212,27 @@ CSAKIT_DEVICE void pool_short_windows(const BranchParams& branch, const Job* job
   }
 }
 
-/// Ratio 128: a warp for eight channels of each window, which is a sector, and two lanes for each of its 16 pieces. A
-/// window that does not close its group is an online write, and goes to the state.
+/// Ends a ratio-128 window whose pieces have merged. An online state joins it. If it closes its group, `keep` gets the
+/// mean; if not, it is an online write, and goes to the state.
+template <class State, int N>
+CSAKIT_DEVICE void end_long_window(const BranchParams& branch, const PlanView& plan, const Job& job, int channel,
+                                   Pooled<N> pooled, const auto& keep) {
+  const Window& window = job.window;
+  const int width = branch.width;
+  if (const State* old = plan.online && window.begin > 0 ? branch.online_slot<State>(window.pages[1]) : nullptr) {
+    const auto field = [&](int i) { return Floats<N>::load(old + i * width + channel); };
+    pooled = pooled.merged(Pooled<N>::stored(field(0), field(1), field(2)));
+  }
+  if (window.end == plan.ratio) {
+    keep(pooled.mean());
+  } else if (State* row = branch.online_slot<State>(job.target)) {
+    pooled.max.store(row + channel);
+    pooled.sum.store(row + width + channel);
+    pooled.mean().store(row + 2 * width + channel);
+  }
+}
+
+/// Ratio 128: a warp for eight channels of each window, which is a sector, and two lanes for each of its 16 pieces.
 template <class State, class T>
 CSAKIT_DEVICE void pool_long_windows(const BranchParams& branch, const PlanView& plan, const Job* jobs, int count,
                                      const Slice<T>& slice, const auto& sink) {
@@ -228,18 +255,8 @@ CSAKIT_DEVICE void pool_long_windows(const BranchParams& branch, const PlanView&
       }
       if (first != 0) return;
     }
-    const int width = branch.width;
-    if (const State* old = plan.online && window.begin > 0 ? branch.online_slot<State>(window.pages[1]) : nullptr) {
-      const auto field = [&](int i) { return Floats<4>::load(old + i * width + channel); };
-      pooled = pooled.merged(Pooled<4>::stored(field(0), field(1), field(2)));
-    }
-    if (window.end == plan.ratio) {
-      pooled.mean().store(sink(job) + channel);
-    } else if (State* row = branch.online_slot<State>(job.target)) {
-      pooled.max.store(row + channel);
-      pooled.sum.store(row + width + channel);
-      pooled.mean().store(row + 2 * width + channel);
-    }
+    end_long_window<State>(branch, plan, job, channel, pooled,
+                           [&](const Floats<4>& mean) { mean.store(sink(job) + channel); });
   });
 }
 

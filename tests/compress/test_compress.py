@@ -55,6 +55,16 @@ def test_decode_from_the_first_token_and_across_groups(device, mode, hidden):
         layer.run()
 
 
+@pytest.mark.parametrize("batch", [sanitized(25), 70])
+@pytest.mark.parametrize("online", [False, True], ids=["ring", "online"])
+@pytest.mark.parametrize("stores", [False, True], ids=["pooling", "storing"])
+def test_most_requests_close_a_long_group_at_once(device, batch, online, stores):
+    lengths = [126 if b % 5 == 3 else 127 for b in range(batch)]
+    options = {"index": None, "ape_by_window": True, "pooled_dtype": torch.float32}
+    for new_lens in (None, [1 + b % 3 for b in range(batch)]):
+        Layer(device, lengths, 3, ratio=128, online=online, stores=stores, **options).run(new_lens)
+
+
 @every_mode
 @given(lengths=st.lists(st.integers(0, 300), min_size=1, max_size=4), data=st.data())
 def test_any_ragged_steps(device, mode, lengths, data):
