@@ -4,6 +4,7 @@
 // Threads: a block per 512-wide entry, half a warp per 128-wide one.
 #include "compress/finish.h"
 #include "cuda/items.cuh"
+#include "cuda/settle.cuh"
 #include "cuda/usual.cuh"
 
 namespace csakit {
@@ -43,6 +44,11 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   const int count = params.call.plan.event_count;
   const int event = block_index() * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes);
   const int place = lesser(event, count - 1);
+  // A value from each line of the parameters that is first needed after the wait.
+  auto locations = reinterpret_cast<uintptr_t>(params.call.locations.data);
+  int64_t pages = params.call.branches[0].cache.pages;
+  float eps = params.call.eps;
+  settle(locations, pages, eps);
   FollowPrevious{}(params.call.plan.events.row(place), params.call.branches[0].rows.row(place));
   // Lanes past the end take part in the warp's shuffles, and store nothing.
   params.finish<Width, kChannels>(place, static_cast<int>(threadIdx.x % kLanes) + (event < count ? 0 : kLanes));
