@@ -97,7 +97,7 @@ class Attention:
         workspace.expect_clean()
         return [output.read(name) for name, output in zip(names, outputs, strict=True)]
 
-    def wanted(self, token, empty_lse=-torch.inf):
+    def wanted(self, token, empty_lse=-torch.inf, roundings=1):
         options = self.options
         entries = torch.cat([each.values(token) for each in self.lists if each])
         if not len(entries):
@@ -113,6 +113,7 @@ class Attention:
             angles=options["freqs"][options["positions"][token]] if "freqs" in options else None,
             rotate=options.get("rotate", False),
             unrotate=options.get("unrotate", False),
+            roundings=roundings,
         )
 
     def expect(self, results, tokens=None, **options):

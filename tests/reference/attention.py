@@ -16,8 +16,11 @@ class Attended(NamedTuple):
     max_logits: Bounds
 
 
-def attend(query, entries, *, scale, sink=None, eps=None, angles=None, rotate=False, unrotate=False):
-    """One token's `[heads, 512]` query over `[n, 512]` entries, n > 0. `angles` is its row of the rotary table."""
+def attend(query, entries, *, scale, sink=None, eps=None, angles=None, rotate=False, unrotate=False, roundings=1):
+    """One token's `[heads, 512]` query over `[n, 512]` entries, n > 0. `angles` is its row of the rotary table.
+
+    A term is rounded to bf16 `roundings` times on its way to the sum: in its weight, and again in a partial output.
+    """
     heads = len(query)
     at = torch.zeros(heads, dtype=torch.int64)
     factor = torch.full((heads, 1), scale, dtype=torch.float64)
@@ -34,7 +37,7 @@ def attend(query, entries, *, scale, sink=None, eps=None, angles=None, rotate=Fa
     lse_error = (weights * error.exp()).sum(1).log() + (64 + 4 * lse.abs()) * UNIT
     if sink is not None:
         weights = weights * torch.sigmoid(lse - sink.double())[:, None]
-    share = (error + lse_error[:, None]).expm1() + BF16_UNIT + (64 + len(entries) / 8) * UNIT
+    share = (error + lse_error[:, None]).expm1() + roundings * BF16_UNIT + (64 + len(entries) / 8) * UNIT
     output = Bounds.around(weights @ entries, (weights * share + 2.0**-120) @ entries.abs())
     if unrotate:
         output = rows.rotate(output, angles[None] * torch.tensor([1.0, -1.0]).repeat(32), at)
