@@ -105,6 +105,8 @@ void reserve_scratch<kTarget>(AttendParams& params, const Context& context, Aren
   const int tiles = ceil_div(params.lists.most_slots(), params.block_heads == kWideHeads ? 64 : kNarrowTile);
   const int room =
       processors * (params.block_heads == 16 ? 2 : 1) / (params.tokens * ceil_div(params.heads, params.block_heads));
+  // Halving a wide block's list saves less than merging its sums costs.
+  if (params.block_heads == kWideHeads && room < 3) return;
   const int tiles_each = greater(ceil_div(tiles, clamped(room, 1, kMaxSplits)), 2);
   Partials& partials = params.partials;
   partials.splits = greater(ceil_div(tiles, tiles_each), 1);

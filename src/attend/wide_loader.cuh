@@ -52,6 +52,7 @@ class EntryLoader {
       slot += stride;
       last = (slot & -kTile) >= lists.slots();
       next = lists.address(slot, shared_.indices[team_thread()]);
+      prefetch(next);
       ask_for_index(task, slot + stride);
       const uint32_t stage = tiles_ % 2;
       if (tiles_++ >= 2) kEmptied[stage].wait();
@@ -75,6 +76,16 @@ class EntryLoader {
   CSAKIT_DEVICE void ask_for_index(const Task& task, int slot) const {
     const int32_t* address = params_.lists.index_at(task.token, slot);
     copy_async<4>(shared_.indices + team_thread(), address, address != nullptr);
+  }
+
+  /// Into L2. Two lanes have found the entry, and share its five lines and its scales.
+  CSAKIT_DEVICE void prefetch(const EntryAddress& entry) const {
+    if (F != Format::kFp8 || entry.data == nullptr) return;
+    const bool second = quarter() >= 2;
+    const uint8_t* lines = entry.data + (second ? 3 * kTileRowBytes : 0);
+    for (const uint8_t* address : {lines, lines + kTileRowBytes, second ? entry.scales : lines + 2 * kTileRowBytes}) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    }
   }
 
   template <class T>

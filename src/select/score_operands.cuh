@@ -110,10 +110,8 @@ struct QueryTile {
     }
   }
 
-  using Sums = float[Heads / 2];
-
-  /// Lane l brings keys l / 4 and l / 4 + 8. On Hopper, four warps call together, and must then `await` the sums.
-  CSAKIT_DEVICE void multiply(const Key& upper, const Key& lower, Sums& sums) const {
+  /// Lane l brings keys l / 4 and l / 4 + 8. On Hopper, four warps call together.
+  CSAKIT_DEVICE void multiply(const Key& upper, const Key& lower, float (&sums)[Heads / 2]) const {
     uint32_t a[kPieces / 2][4];
     CSAKIT_UNROLL
     for (int i = 0; i < kPieces; ++i) {
@@ -121,6 +119,8 @@ struct QueryTile {
       a[i / 2][i % 2 * 2 + 1] = lower.words[i];
     }
 #if CSAKIT_HOPPER
+    using Byte = std::conditional_t<F == Format::kFp8, cute::float_e4m3_t, cute::float_e5m2_t>;
+    using Product = Wgmma<std::conditional_t<F == Format::kBf16, cute::bfloat16_t, Byte>, Heads>;
     const TileSlab first = TileSlab::at(base);
     Product::begin(sums);
     CSAKIT_UNROLL
@@ -128,6 +128,7 @@ struct QueryTile {
       Product::add(sums, a[step], first + step / 4 * Heads * kTileRowBytes + step % 4 * 32, step > 0);
     }
     Product::commit();
+    Product::template wait<0>(sums);
 #else
     constexpr DType kType = F == Format::kBf16 ? DType::kBf16 : DType::kF16;
     CSAKIT_UNROLL
@@ -144,20 +145,6 @@ struct QueryTile {
     }
 #endif
   }
-
-  /// `Later` products were started after this one.
-  template <int Later>
-  CSAKIT_DEVICE static void await([[maybe_unused]] Sums& sums) {
-#if CSAKIT_HOPPER
-    Product::template wait<Later>(sums);
-#endif
-  }
-
-#if CSAKIT_HOPPER
- private:
-  using Byte = std::conditional_t<F == Format::kFp8, cute::float_e4m3_t, cute::float_e5m2_t>;
-  using Product = Wgmma<std::conditional_t<F == Format::kBf16, cute::bfloat16_t, Byte>, Heads>;
-#endif
 };
 
 }  // namespace

@@ -13,15 +13,15 @@ namespace {
 
 constexpr int kMaxBundle = 16;
 /// Below this many rows, bundles are half as large: staging their queries in every block would outweigh the keys.
-constexpr int kRowsForLargeBundles = 2048;
+constexpr int kRowsForLargeBundles = 1024;
 constexpr int kQueryLanes = 8;
 static_assert(kKeyRun == kMaximaSpan, "a warp's keys give one maximum");
 
 /// One warp's keys on their way from global memory. About 32 KB a block are in flight. On an H100 20 KB a
 /// multiprocessor saturate the memory, and from 48 KB on even hits in L2 take a microsecond, for every kernel.
-template <Format F>
+template <Format F, int Stages>
 struct KeyQueue {
-  static constexpr int kStages = F == Format::kFp4 ? 2 : 1;
+  static constexpr int kStages = Stages;
   static constexpr int kPiecesPerKey = layout_of(F, kIndexWidth).data_bytes / 16;
   static constexpr int kPiecesPerLane = kPiecesPerKey / 4;
 
@@ -65,7 +65,8 @@ struct KeyQueue {
   }
 };
 
-/// A turn takes `Turn` queries of the bundle.
+/// A turn takes `Turn` steps. Reading a query's weights loads shared memory as much as its product, so a bundle is
+/// faster if two steps share them.
 template <Format F, int Heads, int Turn = 1>
 class Scorer {
  public:
@@ -74,7 +75,7 @@ class Scorer {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kStepKeys = kKeyRun * kWarps;
   using Tile = QueryTile<F, Heads>;
-  using Queue = KeyQueue<F>;
+  using Queue = KeyQueue<F, F == Format::kFp4 ? 2 : Turn>;
 
   struct Shared {
     Queue queues[kWarps];
@@ -133,11 +134,11 @@ class Scorer {
 
     const int row = segment.row - params_.first_row;
     const Outputs outputs{params_.row_scores(segment.row, extent), params_.maxima.row(row), segment.count};
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < steps; step += Turn) {
       const int column = first + step * kStepKeys;
-      const int stage = static_cast<uint32_t>(step) % Queue::kStages;
+      const int stage = Turn == 2 ? 0 : static_cast<int>(static_cast<uint32_t>(step) % Queue::kStages);
       if (last && steps - step <= lead) release_next();
-      if (__builtin_expect(column == unwritten, 0)) {
+      if (Turn == 1 && __builtin_expect(column == unwritten, 0)) {
         const KeyRun run = keys.run(page_of(column), column);
         wait_for_previous();
         waited_ = true;
@@ -145,17 +146,25 @@ class Scorer {
         commit_copies();
         wait_for_copies<0>();
       }
-      wait_for_copies<Queue::kStages - 1>();
+      wait_for_copies<Queue::kStages - Turn>();
       __syncwarp();
-      const auto upper = queue.take(stage, lane_index() / 4);
-      const auto lower = queue.take(stage, lane_index() / 4 + 8);
+      const auto take = [&](int i) {
+        return KeyPair{queue.take(stage + i, lane_index() / 4), queue.take(stage + i, lane_index() / 4 + 8)};
+      };
+      const KeyPair early = take(0);
+      const KeyPair late = Turn == 2 ? take(1) : early;
       __syncwarp();
-      fetch(step + Queue::kStages);
-      score_keys(outputs, column, upper, lower);
+      CSAKIT_UNROLL
+      for (int i = 0; i < Turn; ++i) fetch(step + Queue::kStages + i);
+      score_keys(outputs, column, early, late, Turn == 2 && step + 1 < steps);
     }
   }
 
  private:
+  struct KeyPair {
+    typename Tile::Key upper, lower;
+  };
+
   /// The bundle's rows of scores and of maxima.
   struct Outputs {
     uint8_t *scores, *maxima;
@@ -197,11 +206,13 @@ class Scorer {
   }
 
   /// Even lanes get the upper key's sum over half of the heads, and odd lanes the lower key's.
-  CSAKIT_DEVICE float weigh(int query, const typename Tile::Sums& products) const {
+  CSAKIT_DEVICE float half_sum(int query, const KeyPair& keys, const auto& weights_at) const {
+    float products[Heads / 2];
+    Tile{tiles_ + query * Tile::kBytes}.multiply(keys.upper, keys.lower, products);
     float sums[2] = {};
     CSAKIT_UNROLL
     for (int i = 0; i < Heads / 16; ++i) {
-      const float4 weights = shared_.weights[query][i][lane_index() % 4];
+      const float4 weights = weights_at(i);
       CSAKIT_UNROLL
       for (int half = 0; half < 2; ++half) {
         const float* mine = products + 8 * i + 2 * half;
@@ -215,50 +226,49 @@ class Scorer {
     return (odd ? sums[1] : sums[0]) + partner_value(odd ? sums[0] : sums[1], 1);
   }
 
-  /// With two queries a turn, the second's product runs beside the first's epilogue, and its scores end in the lanes
-  /// that would idle. After an odd count it repeats the first.
-  CSAKIT_DEVICE void score_keys(const Outputs& outputs, int column, const typename Tile::Key& upper,
-                                const typename Tile::Key& lower) const {
+  /// The first two lanes of each four end with the early step's scores, and the others with the late one's.
+  CSAKIT_DEVICE void score_keys(const Outputs& outputs, int column, const KeyPair& early, const KeyPair& late,
+                                bool both) const {
     const bool odd = lane_index() % 2 != 0;
-    const int mine = lane_index() % 4 / 2;
+    const bool second = lane_index() % 4 >= 2;
+    const bool mine = both || !second;
+    if (Turn == 2 && second) column += kStepKeys;
     const int key = column + lane_index() / 4 + (odd ? 8 : 0);
-    const float factor = odd ? lower.factor : upper.factor;
+    const float factor =
+        second ? (odd ? late.lower.factor : late.upper.factor) : (odd ? early.lower.factor : early.upper.factor);
     uint8_t* score_at = outputs.scores + static_cast<uint32_t>(key) * sizeof(float);
     uint8_t* maximum_at = outputs.maxima + static_cast<uint32_t>(column) / (kMaximaSpan / sizeof(uint32_t));
-    if (Turn == 2 && mine == 1) score_at += params_.scores.stride, maximum_at += params_.maxima.stride;
 #pragma unroll 1
-    for (int query = 0; query < outputs.count; query += Turn) {
-      const int second = lesser(query + 1, outputs.count - 1);
-      const int length = Turn == 1                      ? shared_.lengths[query]
-                         : query + mine < outputs.count ? shared_.lengths[query + mine]
-                                                        : 0;
-      typename Tile::Sums products[Turn];
-      CSAKIT_UNROLL
-      for (int i = 0; i < Turn; ++i)
-        Tile{tiles_ + (i == 0 ? query : second) * Tile::kBytes}.multiply(upper, lower, products[i]);
-      Tile::template await<Turn - 1>(products[0]);
-      float kept = weigh(query, products[0]);
-      float sent = kept;
-      if constexpr (Turn == 2) {
-        Tile::template await<0>(products[1]);
-        const float other = weigh(second, products[1]);
-        sent = mine == 0 ? other : kept;
-        kept = mine == 0 ? kept : other;
+    for (int query = 0; query < outputs.count; ++query) {
+      const int length = shared_.lengths[query];
+      const auto stored = [&](int i) { return shared_.weights[query][i][lane_index() % 4]; };
+      float sum = 0;
+      if constexpr (Turn == 1) {
+        sum = half_sum(query, early, stored);
+        sum += partner_value(sum, 2);
+      } else {
+        float4 weights[Heads / 16];
+        CSAKIT_UNROLL
+        for (int i = 0; i < Heads / 16; ++i) weights[i] = stored(i);
+        const auto held = [&](int i) { return weights[i]; };
+        const float of_early = half_sum(query, early, held);
+        const float of_late = both ? half_sum(query, late, held) : 0;
+        sum = (second ? of_late : of_early) + partner_value(second ? of_early : of_late, 2);
       }
-      const float score = (kept + partner_value(sent, 2)) * factor;
-      if (mine < Turn && key < length) *reinterpret_cast<float*>(score_at) = score;
+      const float score = sum * factor;
+      if (mine && key < length) *reinterpret_cast<float*>(score_at) = score;
       if (params_.maxima) {
         const uint32_t rank = key < length ? rank_of(score) : 0;
-        uint32_t top = __reduce_max_sync(kWholeWarp, Turn == 1 || mine == 0 ? rank : 0);
+        uint32_t top = __reduce_max_sync(kWholeWarp, Turn == 2 && second ? 0 : rank);
         if constexpr (Turn == 2) {
-          const uint32_t other = __reduce_max_sync(kWholeWarp, mine == 1 ? rank : 0);
-          if (mine == 1) top = other;
+          const uint32_t later = __reduce_max_sync(kWholeWarp, second ? rank : 0);
+          if (second) top = later;
         }
-        const bool writes = lane_index() == 0 || (Turn == 2 && lane_index() == 2);
+        const bool writes = lane_index() == 0 || (both && lane_index() == 2);
         if (writes && column < length) *reinterpret_cast<float*>(maximum_at) = score_of(top);
       }
-      score_at += Turn * params_.scores.stride;
-      maximum_at += Turn * params_.maxima.stride;
+      score_at += params_.scores.stride;
+      maximum_at += params_.maxima.stride;
     }
   }
 
@@ -307,29 +317,28 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
   if (block_index() == 0 && thread_index() == 0) wait_for_previous();
 }
 
-template <Format F, int Heads>
+template <Format F, int Heads, int Turn = 1>
 void launch_scores(const ScoreParams& params, const Context& context) {
-  using Kernel = Scorer<F, Heads>;
+  using Kernel = Scorer<F, Heads, Turn>;
   static_assert(Kernel::shared_bytes(1) <= kSharedBytes);
   int bundle_rows = lesser(kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2,
                            lesser(params.rows, params.extents.rows_per_request));
   while (Kernel::shared_bytes(bundle_rows) > kSharedBytes) --bundle_rows;
   const int64_t most_steps = int64_t{params.rows} * ceil_div(params.extents.max_length, Kernel::kStepKeys);
   // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
-  const int spare =
-      params.order == Order::kBeside && 6 * params.rows <= multiprocessors(context) ? greater(params.rows, 20) : 0;
+  // A step with short rows is fastest with a sixth left free.
+  const int sixth = multiprocessors(context) / 6;
+  const int wanted = params.extents.max_length > 131072 ? greater(params.rows, 4) : 20;
+  const int spare = params.order == Order::kBeside && params.rows <= sixth ? clamped(wanted, params.rows, sixth) : 0;
   const int64_t blocks =
       lesser<int64_t>(most_steps, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
   const ScoreCall call{params, read_once ? Eviction::kFirst : Eviction::kNormal, bundle_rows,
                        params.rows <= Kernel::kThreads, most_steps <= blocks};
-  auto kernel = scores_kernel<F, Heads, AnyOptions>;
-  if constexpr (F == Format::kFp8 && Heads == 64) {
+  auto kernel = scores_kernel<F, Heads, AnyOptions, Turn>;
+  if constexpr (F == Format::kFp8 && Heads == 64 && Turn == 1) {
     if (is_usual<UsualDecode<true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<true>>;
     if (is_usual<UsualDecode<false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<false>>;
-  }
-  if constexpr (kHopper && F != Format::kBf16 && Heads == 64) {
-    if (bundle_rows > 1) kernel = scores_kernel<F, Heads, AnyOptions, 2>;
   }
   launch_kernel(kernel, {blocks, Kernel::kThreads, Kernel::shared_bytes(bundle_rows)}, context, call);
 }
@@ -340,6 +349,9 @@ template <>
 void launch<kTarget>(const ScoreParams& params, const Context& context) {
   with_format(params.queries.format, [&]<Format F>() {
     if (params.queries.heads <= 32) return launch_scores<F, 32>(params, context);
+    if constexpr (kHopper && F != Format::kBf16) {
+      if (lesser(params.rows, params.extents.rows_per_request) > 1) return launch_scores<F, 64, 2>(params, context);
+    }
     launch_scores<F, 64>(params, context);
   });
 }
