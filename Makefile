@@ -13,6 +13,9 @@ export CUDA_HOME := $(CURDIR)/.venv/nvcc/nvidia/cu13
 NVCC := .venv/nvcc/installed
 endif
 
+# The oldest and the newest transformers. The test group has one in between, whose dependencies bring a pytest plugin
+# that does not load beside the oldest.
+RELEASES := transformers-oldest transformers-newest
 CXX_FILES = $(shell find bindings include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build run test lint format gpu-kit clean
@@ -26,9 +29,11 @@ run: build
 
 test lint: NATIVE_TESTS := 1
 
-test: .venv/group-test .venv/sglang/installed build
+test: .venv/group-test .venv/sglang/installed $(RELEASES:%=.venv/%/installed) build
 	ctest --test-dir build/python --output-on-failure --no-tests=ignore
 	pytest $(ARGS)
+	$(if $(ARGS),,for release in $(RELEASES); do \
+	  PYTHONPATH=.venv/$$release PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q tests/models || exit; done)
 
 lint: .venv/group-lint build
 	ruff check .
@@ -49,7 +54,7 @@ gpu-kit: .venv/group-build $(NVCC)
 	CSAKIT_CUDA=ON CSAKIT_PORTABLE_ARCHITECTURES=80-virtual uv build --quiet --wheel --no-build-isolation \
 	  --python $(BIN)/python -C build-dir=build/gpu-kit --out-dir dist/gpu-kit
 	pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest dist/gpu-kit apache-tvm-ffi==0.1.11
-	cp -r tests docs README.md pyproject.toml tools/test.sh dist/gpu-kit
+	cp -r tests docs README.md pyproject.toml tools/test.sh tools/time_transformers.py dist/gpu-kit
 
 clean:
 	rm -rf build dist
@@ -65,6 +70,10 @@ $(BIN)/uv:
 # In a folder of its own, because torch pins other versions of the same packages.
 .venv/nvcc/installed: | $(BIN)/uv
 	$(INSTALL) --target .venv/nvcc --group nvcc
+	touch $@
+
+.venv/transformers-%/installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --target $(@D) --group transformers-$*
 	touch $@
 
 # In a folder that only the plugin's tests put on their path, so that nothing else takes it for a working SGLang.

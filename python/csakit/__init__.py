@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from csakit import integrations
 from csakit.layer.attention import AttentionLayer
 from csakit.layer.cache import PagedCache
 from csakit.layer.checkpoint import load_layer
@@ -46,6 +47,7 @@ __all__ = [
     "hash_route",
     "index_scores",
     "index_topk",
+    "integrations",
     "load_entries",
     "load_layer",
     "mask_routes",

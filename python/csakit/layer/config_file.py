@@ -7,7 +7,7 @@ from typing import Any
 from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS, ROTARY_WIDTH, ModelConfig, Rotary
 from csakit.layer.files import is_listed, read_object
 
-_RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+RATIO_OF_KIND = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 class ConfigFile:
@@ -44,7 +44,7 @@ class ConfigFile:
     def ratios(self) -> list[int] | None:
         """Each layer's compression ratio, if the file says. Zero stands for a layer with only a window."""
         if (kinds := self._typed("layer_types", list)) is not None:
-            rates = _RATIOS | (self._typed("compress_rates", dict) or {})
+            rates = RATIO_OF_KIND | (self._typed("compress_rates", dict) or {})
             key, ratios = "layer_types", [rates.get(str(kind)) for kind in kinds]
         elif (listed := self._typed("compress_ratios", list)) is not None:
             key, ratios = "compress_ratios", listed

@@ -64,12 +64,13 @@ def attend(
             attention=attention,
             eps=eps,
             positions_out=picks,
+            workspace=step.workspace,
         )
     else:
         compressed = None
         if layer.ratio:
             plan, (pool,) = step.plans[layer.ratio], storage.compressed
-            compress(hidden, plan, branches[0], freqs=freqs, eps=eps)
+            compress(hidden, plan, branches[0], freqs=freqs, eps=eps, workspace=step.workspace)
             compressed = Entries(pool.cache, None, plan.lengths, step.page_table, 0, format, pool.page_size)
         store_entries(
             rows,
@@ -95,6 +96,7 @@ def attend(
             positions=step.positions,
             freqs=freqs,
             out=output,
+            workspace=step.workspace,
         )
     if staging is not None:
         staging.save(pages, storage.window.cache)

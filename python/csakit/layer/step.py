@@ -5,7 +5,10 @@ import torch
 
 from csakit.layer.ledger import PAGE_TOKENS, Ledger, Span, pages_for
 from csakit.layer.storage import WINDOW_PAGE, Capacity, Layer, Storage
+from csakit.ops.library import workspace
 from csakit.ops.plan import Plan, plan_decode, plan_prefill
+
+_FEW = 16
 
 
 class Staging:
@@ -41,6 +44,12 @@ def _copy_pages(source: torch.Tensor, pages: torch.Tensor, target: torch.Tensor,
     target.view(torch.int64).index_copy_(0, places, source.view(torch.int64).index_select(0, pages))
 
 
+def _workspace_for(tokens: int, context: int, device: torch.device) -> torch.Tensor:
+    """It saves each call a launch. It holds attention's partial sums, projected rows and up to 256 MiB of scores."""
+    scores = 2 * context
+    return workspace((32 << 20) + (tokens << 14) + min(tokens * scores, max(scores, 256 << 20)), device)
+
+
 class Step:
     """The new tokens of some requests, from `PagedCache.extend`. Pass it to each of the cache's layers.
 
@@ -73,6 +82,7 @@ class Step:
         self._ring = capacity.window_pages if staging is None else staging.table.shape[1]
         sizes = [batch, batch, batch, batch * self._ring, tokens, tokens, tokens, tokens]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
+        self._array = self._host.numpy()
         self._fields = [field.numpy() for field in self._host.split(sizes)]
         self._uploaded = torch.empty_like(self._host, device=device)
         self._ends, self._counts, self._slots, rings, *by_row = self._uploaded.split(sizes)
@@ -81,10 +91,14 @@ class Step:
         self.page_table = torch.full((batch, max(pages_for(context), 1)), -1, dtype=torch.int32, device=device)
         self._listed: tuple[list[int], int] = [], -1
         self._listed_pages = 0
+        self.workspace = _workspace_for(tokens, context, device) if reusable and device.type == "cuda" else None
 
     def describe(self, spans: list[Span], ledger: Ledger) -> None:
         """Rows come in the order of `spans`. Those left over are padding, which stores and sees nothing."""
-        self._write_rows(spans)
+        if self._decodes and 0 < len(spans) == self.batch <= _FEW:
+            self._write_few(spans)
+        else:
+            self._write_rows(spans)
         self._uploaded.copy_(self._host, non_blocking=True)
         if self._ratios:
             self._write_pages(spans, ledger)
@@ -110,9 +124,8 @@ class Step:
     def _write_rows(self, spans: list[Span]) -> None:
         ends, counts, slots, rings, requests, positions, lengths, locations = self._fields
         batch, ring = len(spans), self._ring
-        if batch < self.batch or not self._decodes:
-            ends[:] = counts[:] = requests[:] = positions[:] = lengths[:] = 0
-            locations[:] = -1
+        self._array[:] = 0
+        locations[:] = -1
         if not spans:
             return
         slots[:batch], begins, ends[:batch] = np.array(spans, np.int32).T
@@ -121,9 +134,16 @@ class Step:
         rings[: batch * ring] = table.ravel()
         owners = np.arange(batch).repeat(new)
         rows = len(owners)
-        at = begins if self._decodes else np.arange(rows) + (ends[:batch] - new.cumsum())[owners]
+        at = np.arange(rows) + (ends[:batch] - new.cumsum())[owners]
         requests[:rows], positions[:rows], lengths[:rows] = owners, at, at + 1
         locations[:rows] = table[owners, at // WINDOW_PAGE % ring] * WINDOW_PAGE + at % WINDOW_PAGE
+
+    def _write_few(self, spans: list[Span]) -> None:
+        """The same for a small, full decode step, in which NumPy's calls would take longer than the kernels."""
+        ring, (slots, begins, ends) = self._ring, zip(*spans, strict=True)
+        rings = [slot * ring + page for slot in slots for page in range(ring)]
+        locations = [slot * ring * WINDOW_PAGE + begin % (ring * WINDOW_PAGE) for slot, begin, _ in spans]
+        self._array[:] = [*ends, *[1] * len(spans), *slots, *rings, *range(len(spans)), *begins, *ends, *locations]
 
     def _write_pages(self, spans: list[Span], ledger: Ledger) -> None:
         slots = [span.slot for span in spans]
