@@ -80,7 +80,7 @@ struct IndexInputs {
   }
 };
 
-/// Writes each row's scores. Columns from the row's length on are left as they were.
+/// Writes each row's scores. By default the other columns are left as they were.
 struct IndexScores {
   static constexpr const char* kName = "index_scores";
 
@@ -88,6 +88,7 @@ struct IndexScores {
   Out scores;
   bool ends = false;    ///< Contiguous keys only: `lengths` counts from key 0, not from the row's start.
   bool by_key = false;  ///< Contiguous keys only: so do the columns of `scores`.
+  bool clean = false;   ///< The columns that get no score become -infinity.
 
   static void describe(auto& op, auto& arg) {
     using namespace description;
@@ -95,6 +96,7 @@ struct IndexScores {
     arg("scores", op.scores, f32, {"tokens", "width"});
     arg("ends", op.ends);
     arg("by_key", op.by_key);
+    arg("clean", op.clean);
   }
 };
 

@@ -13,6 +13,13 @@ namespace {
 
 constexpr int kHalfGroups = kGroups / 2;
 
+/// Keeps the compiler from forming a task's addresses ahead of the loop over tasks, where they would spill.
+CSAKIT_DEVICE uint32_t fresh_thread_index() {
+  uint32_t index = threadIdx.x;
+  asm volatile("" : "+r"(index));
+  return index;
+}
+
 /// One warpgroup's half of the channels of a task's sums.
 template <int Half>
 class Sums {
@@ -36,14 +43,15 @@ class Sums {
 
   CSAKIT_DEVICE void store(const AttendParams& params, Shared& shared, const Task& task, const float (&factors)[2]) {
     if (params.partials.splits > 1) return store_partial(params, task);
-    uint8_t* outgoing = shared.outgoing[warp_index()];
-    const int lane = lane_index();
-    const int first_head = task.first_head + team_thread() / 32 * 16 + lane / 8;
+    const uint32_t thread = fresh_thread_index();
+    uint8_t* outgoing = shared.outgoing[thread / 32];
+    const auto lane = static_cast<int>(thread % 32);
+    const int first_head = task.first_head + static_cast<int>(thread % kTeam / 32 * 16) + lane / 8;
     uint8_t* output = params.output.row(task.token, first_head) + Half * kHalfGroups * kTileRowBytes + lane % 8 * 16;
     CSAKIT_UNROLL
     for (int group = 0; group < kHalfGroups; ++group) {
       const bool turns = Half == 1 && group == kHalfGroups - 1 && params.unrotate;
-      const float* angles = turns ? params.angles(task.token) + 2 * quarter() : nullptr;
+      const float* angles = turns ? params.angles(task.token) + 2 * (lane % 4) : nullptr;
       __syncwarp();
       CSAKIT_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -158,11 +166,17 @@ class Leader {
     Logits::wait<0>(logits);
   }
 
+  /// What logits are measured from: the base, once there is one.
+  CSAKIT_DEVICE static float origin_of(const Softmax& softmax) {
+    return softmax.base == Softmax().base ? 0 : softmax.base;
+  }
+
   /// Logit i belongs to the head `i / 2 % 2` of the thread's two, and to the entry `i / 4 * 8 + 2 * quarter() + i % 2`.
   CSAKIT_DEVICE void weigh(Logits::Sums& logits, const Words<2>& present, uint32_t (&weights)[4][4],
                            float (&rescales)[2]) {
+    const float origins[2] = {origin_of(softmaxes_[0]), origin_of(softmaxes_[1])};
     CSAKIT_UNROLL
-    for (int i = 0; i < 32; ++i) logits[i] *= logit_factors_[i / 2 % 2];
+    for (int i = 0; i < 32; ++i) logits[i] = fmaf(logits[i], logit_factors_[i / 2 % 2], -origins[i / 2 % 2]);
     if ((present.at[0] & present.at[1]) != ~0U) {
       CSAKIT_UNROLL
       for (int i = 0; i < 32; ++i) {
@@ -172,16 +186,29 @@ class Leader {
     float tops[4] = {logits[0], logits[1], logits[2], logits[3]};
     CSAKIT_UNROLL
     for (int i = 4; i < 32; ++i) tops[i % 4] = fmaxf(tops[i % 4], logits[i]);
+    bool raises = false;
     CSAKIT_UNROLL
     for (int side = 0; side < 2; ++side) {
-      rescales[side] = softmaxes_[side].raise(max_of_lanes<4>(fmaxf(tops[2 * side], tops[2 * side + 1])));
+      Softmax& softmax = softmaxes_[side];
+      softmax.top = fmaxf(softmax.top, fmaxf(tops[2 * side], tops[2 * side + 1]) + origins[side]);
+      raises = raises || softmax.lags();
+      rescales[side] = 1;
+    }
+    // Usually the bases stand, and a head's four lanes need not compare their logits.
+    if (__builtin_expect(__any_sync(kWholeWarp, raises), 0)) {
+      CSAKIT_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        rescales[side] = softmaxes_[side].raise(max_of_lanes<4>(softmaxes_[side].top));
+        const float shift = origin_of(softmaxes_[side]) - origins[side];
+        CSAKIT_UNROLL
+        for (int i = 0; i < 16; ++i) logits[i / 2 * 4 + 2 * side + i % 2] -= shift;
+      }
     }
     CSAKIT_UNROLL
     for (int i = 0; i < 16; ++i) {
-      Softmax& softmax = softmaxes_[i % 2];
-      const float first = two_to(logits[2 * i] - softmax.base);
-      const float second = two_to(logits[2 * i + 1] - softmax.base);
-      softmax.total += first + second;
+      const float first = two_to(logits[2 * i]);
+      const float second = two_to(logits[2 * i + 1]);
+      softmaxes_[i % 2].total += first + second;
       weights[i / 4][i % 4] = to_bf16_pair(first, second);
     }
   }
@@ -190,6 +217,7 @@ class Leader {
     CSAKIT_UNROLL
     for (int side = 0; side < 2; ++side) {
       softmaxes_[side].total = sum_of_lanes<4>(softmaxes_[side].total);
+      softmaxes_[side].top = max_of_lanes<4>(softmaxes_[side].top);
       const int head = task.first_head + team_row() + 8 * side;
       factors[side] = close_softmax(params_, task, head, softmaxes_[side], sinks_[side], quarter() == 0);
     }
@@ -207,8 +235,6 @@ CSAKIT_DEVICE void follow(const AttendParams& params, Shared& shared) {
 #pragma unroll 1
   for (uint32_t i = blockIdx.x; i < Task::count<kWideHeads>(params); i += gridDim.x) {
     QueryLoader(params, shared, i).finish();
-    const bool more = i + gridDim.x < Task::count<kWideHeads>(params);
-    if (more) QueryLoader(params, shared, i + gridDim.x).prefetch();
     Sums<1> sums;
     float factors[2];
     for (bool first = true, last = false; !last; first = false, stage ^= 1) {
@@ -226,7 +252,7 @@ CSAKIT_DEVICE void follow(const AttendParams& params, Shared& shared) {
       sums.add(shared, stage, weights, rescales, first);
     }
     // The last weights came after the last use of the queries.
-    if (more) QueryLoader(params, shared, i + gridDim.x).start();
+    if (i + gridDim.x < Task::count<kWideHeads>(params)) QueryLoader(params, shared, i + gridDim.x).start();
     sums.store(params, shared, Task::number<kWideHeads>(i, params), factors);
   }
 }
@@ -234,16 +260,17 @@ CSAKIT_DEVICE void follow(const AttendParams& params, Shared& shared) {
 template <Format F>
 __global__ void __launch_bounds__(3 * kTeam, 1) wide_attention_kernel(const __grid_constant__ AttendParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared<kTileAlignment>());
+  constexpr int kLoaderRegisters = F == Format::kFp8 ? 120 : 96;
   const int team = uniform(static_cast<int>(threadIdx.x / kTeam));
   follow_previous();
   if (team == 0) {
     set_registers<208, 168>();
     Leader(params, shared).run();
   } else if (team == 1) {
-    set_registers<176, 168>();
+    set_registers<296 - kLoaderRegisters, 168>();
     follow(params, shared);
   } else {
-    set_registers<120, 168>();
+    set_registers<kLoaderRegisters, 168>();
     EntryLoader<F>(params, shared).run();
   }
 }

@@ -21,10 +21,12 @@ struct Softmax {
 
   float top = -INFINITY, base = -FLT_MAX, total = 0;
 
+  CSAKIT_HD bool lags() const { return top > base + kSlack; }
+
   /// Takes the largest of some more logits. Returns what the sums of weighted entries must be multiplied by.
   CSAKIT_HD float raise(float logit) {
     top = fmaxf(top, logit);
-    const float next = top > base + kSlack ? top : base;
+    const float next = lags() ? top : base;
     const float factor = two_to(base - next);
     base = next;
     total *= factor;

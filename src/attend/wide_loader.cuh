@@ -144,12 +144,6 @@ class QueryLoader {
   CSAKIT_DEVICE QueryLoader(const AttendParams& params, Shared& shared, uint32_t task)
       : params_(params), shared_(shared), task_(Task::number<kWideHeads>(task, params)) {}
 
-  /// Into L2, a task ahead.
-  CSAKIT_DEVICE void prefetch() const {
-    if (team_thread() >= kWideHeads) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(query(team_thread())), "n"(2 * kEntryWidth));
-  }
-
   CSAKIT_DEVICE void start() const {
     CSAKIT_UNROLL
     for (int side = 0; side < 2; ++side)

@@ -110,8 +110,10 @@ struct QueryTile {
     }
   }
 
-  /// Lane l brings keys l / 4 and l / 4 + 8. On Hopper, four warps call together.
-  CSAKIT_DEVICE void multiply(const Key& upper, const Key& lower, float (&sums)[Heads / 2]) const {
+  /// Lane l brings keys l / 4 and l / 4 + 8. On Hopper, four warps call together, and `meanwhile()` runs beside
+  /// the product.
+  CSAKIT_DEVICE void multiply(const Key& upper, const Key& lower, float (&sums)[Heads / 2],
+                              const auto& meanwhile) const {
     uint32_t a[kPieces / 2][4];
     CSAKIT_UNROLL
     for (int i = 0; i < kPieces; ++i) {
@@ -128,8 +130,10 @@ struct QueryTile {
       Product::add(sums, a[step], first + step / 4 * Heads * kTileRowBytes + step % 4 * 32, step > 0);
     }
     Product::commit();
+    meanwhile();
     Product::template wait<0>(sums);
 #else
+    meanwhile();
     constexpr DType kType = F == Format::kBf16 ? DType::kBf16 : DType::kF16;
     CSAKIT_UNROLL
     for (float& sum : sums) sum = 0;

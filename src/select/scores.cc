@@ -72,9 +72,11 @@ void run(const IndexScores& op, const Context& context) {
   check.require(!op.by_key || op.scores.shape[1] >= op.inputs.keys.shape[0],
                 "with by_key, scores needs a column for every key, but is ", op.scores);
   params.by_key = op.by_key;
+  params.clean = op.clean;
+  params.columns = op.scores.shape[1];
   params.extents.ends = op.ends;
   params.scores = Rows::of(op.scores);
-  if (params.rows > 0 && params.extents.max_length > 0) launch_on(context, params);
+  if (params.rows > 0 && (params.extents.max_length > 0 || op.clean)) launch_on(context, params);
 }
 
 }  // namespace csakit

@@ -50,6 +50,18 @@ struct ScoreParams {
   /// `kBeside`: the kernel before is still writing the last key of each row.
   Order order = Order::kAfter;
   bool by_key = false;  ///< Whether a row's scores begin at the column of its start.
+  bool clean = false;
+  int64_t columns = 0;  ///< Of `scores`, for `clean`.
+
+  /// Sets a row's columns in [begin, end) that get no score to -infinity. Each of `lanes` callers does its share.
+  CSAKIT_HD void clean_columns(int row, int64_t begin, int64_t end, int lane = 0, int lanes = 1) const {
+    const Extent scored = extent(row);
+    const int64_t first = by_key ? scored.start : 0;
+    float* out = scores.row<float>(row);
+    end = lesser(end, columns);
+    for (int64_t i = begin + lane; i < lesser(end, first); i += lanes) out[i] = -INFINITY;
+    for (int64_t i = greater(begin, first + scored.length) + lane; i < end; i += lanes) out[i] = -INFINITY;
+  }
 
   CSAKIT_HD uint8_t* row_scores(int row, const Extent& extent) const {
     return scores.row(row - first_row) + (by_key ? extent.start * int64_t{sizeof(float)} : 0);

@@ -183,6 +183,10 @@ template <>
 void launch<kTarget>(const ScoreParams& params, const Context& context) {
   int64_t keys = 0;
   for (int row = 0; row < params.rows; ++row) keys += params.extent(params.first_row + row).length;
+  if (params.clean) {
+    for_each_index(context.threads, params.rows, 8,
+                   [&](int64_t row) { params.clean_columns(static_cast<int>(row), 0, params.columns); });
+  }
   Tickets tickets;
   with_cells([&]<class Cells>() {
     with_format(params.queries.format, [&]<Format F>() {

@@ -67,8 +67,11 @@ struct KeyQueue {
 
 /// A turn takes `Turn` steps. Reading a query's weights loads shared memory as much as its product, so a bundle is
 /// faster if two steps share them.
-template <Format F, int Heads, int Turn = 1>
+/// The loads of `Batch` queries are in flight together.
+template <Format F, int Heads, int Turn = 1, int Batch = 1>
 class Scorer {
+  static_assert(Batch == 1 || Turn == 2, "a thread keeps its head through a batch");
+
  public:
   // Four warpgroups hide each other's epilogues. Wider operands leave room for only two.
   static constexpr int kWarps = kHopper && F != Format::kBf16 ? 16 : 8;
@@ -177,23 +180,32 @@ class Scorer {
     const int lane = lane_index() % kQueryLanes;
     // Every warp takes at least one turn, for the sake of `meanwhile`. One without a head repeats the last.
     const int slots = segment.count * Heads;
+    constexpr int kRound = kThreads / kQueryLanes;
 #pragma unroll 1
-    for (int base = 0; base < slots; base += kThreads / kQueryLanes) {
-      const int i = base + static_cast<int>(threadIdx.x / kQueryLanes);
-      const int query = lesser(i, slots - 1) / Heads;
-      const int head = i % Heads;
-      auto source = queries.head<F, kChannels>(segment.row + query, lesser(head, queries.heads - 1), lane, [&] {
-        if (base > 0) return;
-        // The last segment's products are done. The barrier also keeps the query's loads ahead of all those of keys.
-        __syncthreads();
-        meanwhile();
-      });
-      if (i >= slots) break;
-      if (head >= queries.heads) source = {};  // Padding.
-      const Operand<F, kChannels> operand(source.codes, lane * kChannels / 32);
-      Tile{tiles_ + query * Tile::kBytes}.store(head, lane, operand);
-      auto* weights = reinterpret_cast<float*>(&shared_.weights[query][head / 16][head % 8 / 2]);
-      if (lane == 0) weights[head / 8 % 2 * 2 + head % 2] = source.weight * operand.factor;
+    for (int base = 0; base < slots; base += Batch * kRound) {
+      const int first = base + static_cast<int>(threadIdx.x / kQueryLanes);
+      const int head = first % Heads;
+      QueryHead<F, kChannels> sources[Batch];
+      CSAKIT_UNROLL
+      for (int j = 0; j < Batch; ++j) {
+        const int row = segment.row + lesser(first + j * kRound, slots - 1) / Heads;
+        sources[j] = queries.head<F, kChannels>(row, lesser(head, queries.heads - 1), lane, [&] {
+          if (base > 0 || j < Batch - 1) return;
+          // The last segment's products are done. The barrier also keeps the query's loads ahead of all those of keys.
+          __syncthreads();
+          meanwhile();
+        });
+      }
+      CSAKIT_UNROLL
+      for (int j = 0; j < Batch; ++j) {
+        if (first + j * kRound >= slots) break;
+        const int query = (first + j * kRound) / Heads;
+        if (head >= queries.heads) sources[j] = {};  // Padding.
+        const Operand<F, kChannels> operand(sources[j].codes, lane * kChannels / 32);
+        Tile{tiles_ + query * Tile::kBytes}.store(head, lane, operand);
+        auto* weights = reinterpret_cast<float*>(&shared_.weights[query][head / 16][head % 8 / 2]);
+        if (lane == 0) weights[head / 8 % 2 * 2 + head % 2] = sources[j].weight * operand.factor;
+      }
     }
     if (thread_index() < segment.count) {
       const int row = segment.row + thread_index();
@@ -205,10 +217,10 @@ class Scorer {
     __syncthreads();
   }
 
-  /// Even lanes get the upper key's sum over half of the heads, and odd lanes the lower key's.
-  CSAKIT_DEVICE float half_sum(int query, const KeyPair& keys, const auto& weights_at) const {
+  /// This lane's part of the sums over heads, for its upper and its lower key.
+  CSAKIT_DEVICE float2 lane_sums(int query, const KeyPair& keys, const auto& weights_at, const auto& meanwhile) const {
     float products[Heads / 2];
-    Tile{tiles_ + query * Tile::kBytes}.multiply(keys.upper, keys.lower, products);
+    Tile{tiles_ + query * Tile::kBytes}.multiply(keys.upper, keys.lower, products, meanwhile);
     float sums[2] = {};
     CSAKIT_UNROLL
     for (int i = 0; i < Heads / 16; ++i) {
@@ -222,8 +234,13 @@ class Scorer {
         sums[half] = fmaf(weights.w, fmaxf(mine[5], 0), sums[half]);
       }
     }
+    return {sums[0], sums[1]};
+  }
+
+  /// Even lanes get the upper key's sum over half of the heads, and odd lanes the lower key's.
+  CSAKIT_DEVICE static float half_sum(float2 sums) {
     const bool odd = lane_index() % 2 != 0;
-    return (odd ? sums[1] : sums[0]) + partner_value(odd ? sums[0] : sums[1], 1);
+    return (odd ? sums.y : sums.x) + partner_value(odd ? sums.x : sums.y, 1);
   }
 
   /// The first two lanes of each four end with the early step's scores, and the others with the late one's.
@@ -238,23 +255,7 @@ class Scorer {
         second ? (odd ? late.lower.factor : late.upper.factor) : (odd ? early.lower.factor : early.upper.factor);
     uint8_t* score_at = outputs.scores + static_cast<uint32_t>(key) * sizeof(float);
     uint8_t* maximum_at = outputs.maxima + static_cast<uint32_t>(column) / (kMaximaSpan / sizeof(uint32_t));
-#pragma unroll 1
-    for (int query = 0; query < outputs.count; ++query) {
-      const int length = shared_.lengths[query];
-      const auto stored = [&](int i) { return shared_.weights[query][i][lane_index() % 4]; };
-      float sum = 0;
-      if constexpr (Turn == 1) {
-        sum = half_sum(query, early, stored);
-        sum += partner_value(sum, 2);
-      } else {
-        float4 weights[Heads / 16];
-        CSAKIT_UNROLL
-        for (int i = 0; i < Heads / 16; ++i) weights[i] = stored(i);
-        const auto held = [&](int i) { return weights[i]; };
-        const float of_early = half_sum(query, early, held);
-        const float of_late = both ? half_sum(query, late, held) : 0;
-        sum = (second ? of_late : of_early) + partner_value(second ? of_early : of_late, 2);
-      }
+    const auto store = [&](float sum, int length) {
       const float score = sum * factor;
       if (mine && key < length) *reinterpret_cast<float*>(score_at) = score;
       if (params_.maxima) {
@@ -267,8 +268,39 @@ class Scorer {
         const bool writes = lane_index() == 0 || (both && lane_index() == 2);
         if (writes && column < length) *reinterpret_cast<float*>(maximum_at) = score_of(top);
       }
-      score_at += params_.scores.stride;
-      maximum_at += params_.maxima.stride;
+    };
+    const auto next_row = [&] { score_at += params_.scores.stride, maximum_at += params_.maxima.stride; };
+    const auto stored_weights = [&](int query, int i) { return shared_.weights[query][i][lane_index() % 4]; };
+    if constexpr (Turn == 1) {
+#pragma unroll 1
+      for (int query = 0; query < outputs.count; ++query, next_row()) {
+        const int length = shared_.lengths[query];
+        const float sum = half_sum(lane_sums(query, early, [&](int i) { return stored_weights(query, i); }, [] {}));
+        store(sum + partner_value(sum, 2), length);
+      }
+    } else {
+      // A query's scores are gathered and stored beside the next one's first product.
+      float2 of_early{};
+      float2 of_late{};
+      int length = 0;
+      const auto finish = [&] {
+        const float sums[2] = {half_sum(of_early), half_sum(of_late)};
+        store((second ? sums[1] : sums[0]) + partner_value(second ? sums[0] : sums[1], 2), length);
+        next_row();
+      };
+#pragma unroll 1
+      for (int query = 0; query < outputs.count; ++query) {
+        float4 weights[Heads / 16] = {};
+        const auto held = [&](int i) { return weights[i]; };
+        of_early = lane_sums(query, early, held, [&] {
+          CSAKIT_UNROLL
+          for (int i = 0; i < Heads / 16; ++i) weights[i] = stored_weights(query, i);
+          if (query > 0) finish();
+          length = shared_.lengths[query];
+        });
+        if (both) of_late = lane_sums(query, late, held, [] {});
+      }
+      finish();
     }
   }
 
@@ -284,7 +316,7 @@ template <bool Raw>
 struct UsualDecode {
   CSAKIT_HD static void fix(auto& call, const auto& fix) {
     auto& params = call.params;
-    fix(params.by_key, false), fix(call.bundle_rows, 1), fix(call.one_round, true);
+    fix(params.by_key, false), fix(params.clean, false), fix(call.bundle_rows, 1), fix(call.one_round, true);
     fix(params.extents.starts.data, nullptr), fix(params.extents.requests.data, nullptr);
     fix(params.extents.rows_per_request, 1), fix_dense_int32(params.extents.lengths, fix);
     fix(params.keys.table.present, true), fix(params.keys.data_stride, kIndexWidth), fix(params.keys.scale_stride, 4);
@@ -293,6 +325,21 @@ struct UsualDecode {
     if (Raw) fix(params.queries.values.dtype, DType::kBf16), fix_dense_int32(params.queries.positions, fix);
   }
 };
+
+struct PreparedQueries {
+  CSAKIT_HD static void fix(auto& call, const auto& fix) { fix(call.params.queries.raw, false); }
+};
+
+/// Blocks take turns at stretches of the rows. The stores drain while the scores are computed.
+CSAKIT_DEVICE void clean_rows(const ScoreParams& params) {
+  constexpr int kStretch = 16384;
+  const int64_t stretches = ceil_div<int64_t>(params.columns, kStretch);
+#pragma unroll 1
+  for (int64_t task = blockIdx.x; task < params.rows * stretches; task += gridDim.x) {
+    const int64_t begin = task % stretches * kStretch;
+    params.clean_columns(static_cast<int>(task / stretches), begin, begin + kStretch, thread_index(), block_threads());
+  }
+}
 
 struct ScoreCall {
   ScoreParams params;
@@ -309,7 +356,9 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
   const ScoreCall call = assuming<Usual>(given);
   if (call.params.order == Order::kAfter) wait_for_previous();
   if (given.one_step) release_next();
-  Scorer<F, Heads, Turn> scorer(call.params, call.bundle_rows, call.eviction);
+  if (call.params.clean) clean_rows(call.params);
+  Scorer<F, Heads, Turn, std::is_same_v<Usual, PreparedQueries> ? 8 : 1> scorer(call.params, call.bundle_rows,
+                                                                                call.eviction);
   scorer.shared().schedule.run(call.params, call.bundle_rows, call.one_round,
                                [&](const Segment& segment, bool last) { scorer.score(segment, last); });
   release_next();
@@ -331,7 +380,7 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   const int wanted = params.extents.max_length > 131072 ? greater(params.rows, 4) : 20;
   const int spare = params.order == Order::kBeside && params.rows <= sixth ? clamped(wanted, params.rows, sixth) : 0;
   const int64_t blocks =
-      lesser<int64_t>(most_steps, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
+      clamped<int64_t>(most_steps, 1, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
   const ScoreCall call{params, read_once ? Eviction::kFirst : Eviction::kNormal, bundle_rows,
                        params.rows <= Kernel::kThreads, most_steps <= blocks};
@@ -339,6 +388,9 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   if constexpr (F == Format::kFp8 && Heads == 64 && Turn == 1) {
     if (is_usual<UsualDecode<true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<true>>;
     if (is_usual<UsualDecode<false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<false>>;
+  }
+  if constexpr (F == Format::kFp8 && Turn == 2) {
+    if (is_usual<PreparedQueries>(call)) kernel = scores_kernel<F, Heads, PreparedQueries, Turn>;
   }
   launch_kernel(kernel, {blocks, Kernel::kThreads, Kernel::shared_bytes(bundle_rows)}, context, call);
 }

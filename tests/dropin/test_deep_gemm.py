@@ -30,8 +30,8 @@ def test_contiguous_logits(device, clean, max_seqlen_k):
     expect_logits(case, logits, clean, by_key=not max_seqlen_k)
 
 
-def test_long_rows_move_to_the_columns_of_their_keys(device):
-    case = Scoring("fp8", [5000, 2048, 4500], heads=8, page_size=None)
+def test_long_rows_lie_in_the_columns_of_their_keys(device):
+    case = Scoring("fp8", [15000, 2048, 24500], heads=8, page_size=None)
     expect_logits(case, deep_gemm.fp8_mqa_logits(*contiguous_arguments(case, device)), True, by_key=True)
 
 

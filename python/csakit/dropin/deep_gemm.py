@@ -50,7 +50,7 @@ def fp8_paged_mqa_logits(
             f"for q of {list(q.shape)}, context_lens must be {list(q.shape[:2])} and block_table have {len(q)} rows, "
             f"but they are {list(context_lens.shape)} and {list(block_table.shape)}"
         )
-    logits = _new_logits(q.flatten(0, 1), max_context_len, "max_context_len", clean_logits)
+    logits = _new_logits(q.flatten(0, 1), max_context_len, "max_context_len")
     native.index_scores.default(
         queries=q.flatten(0, 1),
         weights=weights,
@@ -59,6 +59,7 @@ def fp8_paged_mqa_logits(
         page_table=block_table,
         page_size=kv_cache.shape[1],
         scores=logits,
+        clean=clean_logits,
     )
     return logits
 
@@ -80,7 +81,7 @@ def fp8_mqa_logits(
     if q.dim() != 3 or q.shape[2] != 128:
         raise ValueError(f"q must have the shape [tokens, heads, 128], but is {list(q.shape)}")
     keys, scales = kv
-    logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k", clean_logits)
+    logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k")
     native.index_scores.default(
         queries=q,
         weights=weights,
@@ -89,18 +90,18 @@ def fp8_mqa_logits(
         lengths=cu_seq_len_k_end,
         starts=cu_seq_len_k_start,
         scores=logits,
+        clean=clean_logits,
         ends=True,
         by_key=max_seqlen_k == 0,
     )
     return logits
 
 
-def _new_logits(queries: torch.Tensor, width: int, name: str, clean: bool) -> torch.Tensor:
+def _new_logits(queries: torch.Tensor, width: int, name: str) -> torch.Tensor:
     if queries.dtype != torch.float8_e4m3fn:
         raise TypeError(f"q must be float8_e4m3fn, but is {queries.dtype}")
     if width < 0:
         raise ValueError(f"{name} must not be negative, but is {width}")
     stride = -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     # Whole rows are allocated, since SGLang's top-k reads and writes a little past a row's length.
-    whole = queries.new_empty((len(queries), stride), dtype=torch.float32)
-    return (whole.fill_(-torch.inf) if clean else whole)[:, :width]
+    return queries.new_empty((len(queries), stride), dtype=torch.float32)[:, :width]
