@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kMaxBundle = 16;
 /// Below this many rows, bundles are half as large: staging their queries in every block would outweigh the keys.
-constexpr int kRowsForLargeBundles = 1024;
+constexpr int kRowsForLargeBundles = 2048;
 constexpr int kQueryLanes = 8;
 static_assert(kKeyRun == kMaximaSpan, "a warp's keys give one maximum");
 

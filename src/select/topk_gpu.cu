@@ -1,7 +1,6 @@
 // Maths:   cut a row into spans and rank each by its largest score, ties to the lower span. The k best scores lie in
-// the
-//          k best spans: a score elsewhere has k others ahead of it. So select spans, cut those finer, and repeat until
-//          a span is one score. No distribution can overflow a list, and rows of any length take a few levels.
+//          the k best spans: a score elsewhere has k others ahead of it. So select spans, cut those finer, and repeat
+//          until a span is one score. No distribution can overflow a list, and rows of any length take a few levels.
 // Traffic: the row once, or only its maxima where the scorer or `maxima_kernel` left them, then the k best spans.
 // Threads: a block per row.
 #include <bit>

@@ -127,7 +127,7 @@ def test_junk_pages_score_zero(device, format):
 
 @pytest.mark.parametrize("format", ["fp8", "fp4"])
 def test_a_long_chunk_takes_the_largest_bundles(device, format):
-    Scoring(format, causal([3100], 1030), 1030, exact=True).check(device)
+    Scoring(format, causal([2300], 2050), 2050, exact=True).check(device)
 
 
 @pytest.mark.sanitize
