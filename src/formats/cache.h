@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/portable.h"
 #include "csakit/description.h"
@@ -71,13 +72,20 @@ CSAKIT_HD Words<N / 4> e4m3_codes_or_nan(const float* values, float factor) {
   return words;
 }
 
+/// Four FP4 codes, in the low half.
+struct HalfWord {
+  uint32_t at[1];
+
+  CSAKIT_HD void store_aligned(void* address) const { *static_cast<uint16_t*>(address) = static_cast<uint16_t>(at[0]); }
+};
+
 /// One lane's N channels of an indexer key or query, coded.
 template <Format F, int N>
 struct IndexCodes {
   static constexpr int kBytes = N * layout_of(F, kIndexWidth).data_bytes / kIndexWidth;
   static constexpr int kFp4Group = 32;
 
-  Words<kBytes / 4> words;
+  std::conditional_t<kBytes == 2, HalfWord, Words<kBytes / 4>> words;
   /// FP8: the bits of the row's fp32 scale. FP4: the row's four exponents, the first group's in the low byte.
   uint32_t scale = 0;
 
@@ -100,18 +108,18 @@ struct IndexCodes {
 
  private:
   CSAKIT_HD void code_fp4(const Row<kIndexWidth, N>& row) {
-    static_assert(N % 8 == 0, "a lane codes whole words");
+    static_assert(N == 4 || N % 8 == 0, "a lane codes half a word or whole ones");
     constexpr int kSpan = lesser(N, int{kFp4Group});
     CSAKIT_UNROLL
     for (int offset = 0; offset < N; offset += kSpan) {
-      const uint32_t exponent = ue8m0_above(row.template group_amax<kFp4Group>(offset) / kE2m1Max);
+      const uint32_t exponent = e2m1_exponent(row.template group_amax<kFp4Group>(offset));
       const float factor = power_of_two(254 - exponent);
       scale |= exponent << ((row.first + offset) / kFp4Group * 8);
       CSAKIT_UNROLL
       for (int i = offset; i < offset + kSpan; i += 8) {
         uint32_t word = 0;
         CSAKIT_UNROLL
-        for (int j = 0; j < 8; ++j) word |= to_e2m1(row.v[i + j] * factor) << (4 * j);
+        for (int j = 0; j < lesser(N, 8); ++j) word |= to_e2m1(row.v[i + j] * factor) << (4 * j);
         words.at[i / 8] = word;
       }
     }

@@ -44,6 +44,9 @@ CSAKIT_HD uint32_t ue8m0_above(float value) { return (bits_as<uint32_t>(value) +
 /// `ue8m0_above(amax / 448)` without the division, for a finite amax of at least 2^-117. 448 is 1.75 * 2^8.
 CSAKIT_HD uint32_t e4m3_exponent(float amax) { return ((bits_as<uint32_t>(amax) + 0x1FFFFFU) >> 23) - 8; }
 
+/// `ue8m0_above(amax / 6)`, likewise. 6 is 1.5 * 2^2.
+CSAKIT_HD uint32_t e2m1_exponent(float amax) { return ((bits_as<uint32_t>(amax) + 0x3FFFFFU) >> 23) - 2; }
+
 /// amax / 448, correctly rounded, for a finite amax of at least 2^-100. A GPU's own division branches on the exponent.
 CSAKIT_HD float e4m3_scale(float amax) {
 #ifdef __CUDA_ARCH__
@@ -138,8 +141,10 @@ CSAKIT_HD uint32_t to_e4m3_pair(float first, float second) {
 CSAKIT_HD uint32_t to_e2m1(float value) {
   const float size = fabsf(value);
   const auto above = [size](float midpoint) { return size > midpoint ? 1U : 0U; };
-  const uint32_t steps =
-      above(0.25F) + above(0.75F) + above(1.25F) + above(1.75F) + above(2.5F) + above(3.5F) + above(5);
+  // From 1 up, the steps are those of a float with one bit of mantissa.
+  const float raised = size > 1.0F ? size : 1.0F;
+  const auto bits = lesser(bits_as<uint32_t>(raised), bits_as<uint32_t>(float{kE2m1Max}));
+  const uint32_t steps = above(0.25F) + above(0.75F) + ((bits - (127U << 23) + 0x1FFFFFU) >> 22);
   return steps | (value < -0.25F ? 8U : 0U);
 }
 

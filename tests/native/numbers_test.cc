@@ -105,6 +105,17 @@ TEST(E2m1, RoundsTiesTowardZeroAndHasNoNegativeZero) {
   expect(kNan, 0);
 }
 
+TEST(E2m1, ExponentIsThatOfTheQuotient) {
+  for (int power = -100; power <= 125; ++power) {
+    for (const float mantissa : {4.0F, 5.0F, 6.0F, 7.0F}) {
+      const float middle = std::ldexp(mantissa, power);
+      for (const float amax : {std::nextafter(middle, 0.0F), middle, std::nextafter(middle, kInfinity)}) {
+        ASSERT_EQ(e2m1_exponent(amax), ue8m0_above(amax / kE2m1Max)) << "of " << amax;
+      }
+    }
+  }
+}
+
 TEST(Ue8m0, IsTheSmallestPowerOfTwoAbove) {
   for (uint32_t code = 1; code <= 254; ++code) {
     const float power = std::ldexp(1.0F, static_cast<int>(code) - 127);
