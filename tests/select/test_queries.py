@@ -61,9 +61,10 @@ def test_complex_angles_are_the_same_table(device):
 
 @pytest.mark.sanitize
 @every_format
-def test_a_token_has_the_same_bytes_in_a_small_and_a_large_batch(device, format):
+@pytest.mark.parametrize("tokens", [41, 67])
+def test_a_token_has_the_same_bytes_in_a_small_and_a_large_batch(device, format, tokens):
     inputs = torch.randn(3, 64, 128).bfloat16(), torch.randn(3, 64).bfloat16(), torch.arange(3)
-    freqs, source = random_freqs(3).to(device), torch.randint(3, (41,))
+    freqs, source = random_freqs(3).to(device), torch.randint(3, (tokens,))
     few = csakit.prepare_queries(*(tensor.to(device) for tensor in inputs), freqs, format=format)
     many = csakit.prepare_queries(*(tensor[source].to(device) for tensor in inputs), freqs, format=format)
     for name, got, wanted in zip(few._fields, many, few, strict=True):
