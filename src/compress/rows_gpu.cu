@@ -56,19 +56,19 @@ struct UsualPart {
   }
 };
 
-/// A plan record of 8 or 16 bytes, read past L1 so that a second read sees what the kernel ahead wrote.
+/// A plan record of 8 or 16 bytes, read through L1, or the warps of a decode would queue at a few lines of L2.
 struct alignas(16) Record {
   uint64_t words[2] = {UINT64_MAX, UINT64_MAX};  ///< Padding.
 
   CSAKIT_DEVICE static Record read(const void* address, bool wide) {
     Record record;
     if (wide) {
-      asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+      asm volatile("ld.relaxed.cta.global.v2.u64 {%0, %1}, [%2];"
                    : "=l"(record.words[0]), "=l"(record.words[1])
                    : "l"(address)
                    : "memory");
     } else {
-      asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(record.words[0]) : "l"(address) : "memory");
+      asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(record.words[0]) : "l"(address) : "memory");
     }
     return record;
   }
@@ -265,10 +265,10 @@ __global__ void __launch_bounds__(threads_for(Pieces),
                                     : static_cast<int>(threadIdx.x / kPairs);
     PieceReader<Ratio == 4 ? 2 : 1, State, T> reader(branch, job.window, piece * kPieceRows, channel);
     reader.follow_previous();
+    if (waiting != 0) reader.load();
+    __syncwarp();  // Or ptxas would wait for the record, and compare it, before it asked for the rows.
     const Record guess = record;
     record = Record::read(place, true);
-    if (waiting != 0) reader.load();
-    asm volatile("" ::: "memory");  // The loads stay ahead of the comparison.
     if (part.shared_teams ? __any_sync(kWholeWarp, record != guess) != 0 : record != guess) continue;
     if (waiting == 0) return;
     const Pooled<2> pooled = reader.pool(part.plan.online);
