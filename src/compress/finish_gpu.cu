@@ -1,6 +1,6 @@
 // Maths:   `EntryWriter`: the norm, RoPE, the Hadamard transform and quantisation of pooled rows.
 // Traffic: 2 KB read and 584 B written per 512-wide entry; bound by latency. The record, the row and the weight come in
-//          one round, and the angles and the location in a second, during the norm.
+//          one round, and the angles and the location in a second, during the norm. A few entries need only one round.
 // Threads: a block per 512-wide entry, half a warp per 128-wide one.
 #include "compress/finish.h"
 #include "cuda/items.cuh"
@@ -11,6 +11,7 @@ namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kFewEvents = 256;
 
 constexpr int channels_per_lane(int width) { return width == kEntryWidth ? 4 : 8; }
 
@@ -36,7 +37,43 @@ struct UsualFinish {
   }
 };
 
-template <int Width, class Usual>
+/// `FinishParams::finish` with all loads in one round. The record is nearly always older than the kernel ahead, so it
+/// is read before the wait, as a guess, and again with the data. No record leads outside the arguments.
+template <int Width, int N>
+CSAKIT_DEVICE void finish_by_guess(FinishParams params, int event, int lane, bool real) {
+  using Entry = Row<Width, N>;
+  CompressParams& call = params.call;
+  BranchParams& branch = call.branches[0];
+  const auto* place = call.plan.events.row<volatile uint64_t>(event);  // The length and the row.
+  const float* source = branch.rows.row<float>(event) + lane * N;
+  const RopeTable rope = call.rope;
+  const Ints locations = call.locations;
+  settle(branch.cache.base, branch.cache.page_stride, branch.cache.pages, branch.cache.page_shift, call.eps);
+#pragma unroll 1
+  for (uint64_t guess = *place;;) {
+    auto record = bits_as<EventRecord>(ulonglong2{guess, 0});
+    call.plan.events = Rows{reinterpret_cast<uint8_t*>(&record)};
+    const Window window = params.closing(event);
+    // Tables of one row, so that no addressing is left for after the wait.
+    call.rope = {Rows{rope.rows.row(clamped<int64_t>(window.seq_len - call.plan.ratio, 0, rope.positions - 1))}, 1};
+    call.locations = starting_at(locations, window.last_row);
+    call.locations.stride = 0;
+    FollowPrevious{}(source, call.rope.rows.data, call.locations.data, branch.norm_weight);
+    const uint64_t actual = *place;
+    const auto packed = PackedFloats<N>::load(source, DType::kF32, 0);
+    const EntryWriter<Width, N> writer(call, branch, window, lane + (real && window ? 0 : Entry::kLanes));
+    __syncwarp();  // The loads stay ahead of the comparison.
+    if (__all_sync(kWholeWarp, actual == guess) != 0) {
+      Entry entry;
+      entry.first = lane * N;
+      packed.unpack(entry.v);
+      return writer.write(event, entry);
+    }
+    guess = actual;
+  }
+}
+
+template <int Width, class Usual, bool Guesses = false>
 __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ FinishParams given) {
   constexpr int kChannels = channels_per_lane(Width);
   constexpr int kLanes = Width / kChannels;
@@ -44,6 +81,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   const int count = params.call.plan.event_count;
   const int event = block_index() * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes);
   const int place = lesser(event, count - 1);
+  if constexpr (Guesses) return finish_by_guess<Width, kChannels>(params, place, settled_lane<kLanes>(), event < count);
   // A value from each line of the parameters that is first needed after the wait.
   auto locations = reinterpret_cast<uintptr_t>(params.call.locations.data);
   int64_t pages = params.call.branches[0].cache.pages;
@@ -57,9 +95,10 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 template <int Width>
 void launch_for(const FinishParams& params, const Context& context) {
   const Grid grid{ceil_div(params.call.plan.event_count, kThreads * channels_per_lane(Width) / Width), kThreads};
-  launch_kernel(is_usual<UsualFinish<Width>>(params) ? finish_kernel<Width, UsualFinish<Width>>
-                                                     : finish_kernel<Width, EveryFinish>,
-                grid, context, params);
+  using Usual = UsualFinish<Width>;
+  auto* usual =
+      params.call.plan.event_count <= kFewEvents ? finish_kernel<Width, Usual, true> : finish_kernel<Width, Usual>;
+  launch_kernel(is_usual<Usual>(params) ? usual : finish_kernel<Width, EveryFinish>, grid, context, params);
 }
 
 }  // namespace
