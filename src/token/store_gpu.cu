@@ -53,9 +53,17 @@ void launch_with(const StoreParams& params, const Context& context) {
 template <Format F, Order O>
 using Window = UsualStore<kEntryWidth, DType::kBf16, true, F, O>;
 
-template <int Lanes>
+/// SGLang's types, with which the position and the location are the first loads after the wait.
+struct TypedWindow {
+  CSAKIT_HD static void fix(auto& params, const auto& fix) {
+    Window<Format::kFp8, Order::kAfter>::fix(params, fix);
+    fix(params.positions.wide, true), fix(params.locations.wide, false);
+  }
+};
+
+template <int Lanes, class... First>
 void launch_wide(const StoreParams& params, const Context& context) {
-  launch_with<kEntryWidth, Lanes, Window<Format::kFp8, Order::kAfter>, Window<Format::kFp8, Order::kBeside>,
+  launch_with<kEntryWidth, Lanes, First..., Window<Format::kFp8, Order::kAfter>, Window<Format::kFp8, Order::kBeside>,
               Window<Format::kBf16, Order::kAfter>, Window<Format::kBf16, Order::kBeside>>(params, context);
 }
 
@@ -64,7 +72,7 @@ void launch_wide(const StoreParams& params, const Context& context) {
 template <>
 void launch<kTarget>(const StoreParams& params, const Context& context) {
   if (params.width == kIndexWidth) return launch_with<kIndexWidth, 16>(params, context);
-  if (params.tokens <= kFewTokens) return launch_wide<kThreads>(params, context);
+  if (params.tokens <= kFewTokens) return launch_wide<kThreads, TypedWindow>(params, context);
   launch_wide<32>(params, context);
 }
 
