@@ -1,8 +1,8 @@
 // Maths:   one kernel pools projected rows into entries and the next finishes them. Either can also update a ring.
 // Traffic: each row of a window is read once; bound by memory in a prefill and by latency in a decode.
 // Threads: a thread pools two channels of one piece of a window. Where a window has 16 pieces, a block takes 32
-// channels
-//          of them all. A block finishes one 512-wide entry or four 128-wide ones. The last blocks copy to the ring.
+//          channels of them all. A block finishes one 512-wide entry or four 128-wide ones. The last blocks copy to the
+//          ring.
 //
 // A step's plan serves every layer, so it is nearly always older than the kernel ahead. Threads therefore read their
 // record and form their addresses before they wait for that kernel. They then read the record again along with the

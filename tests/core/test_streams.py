@@ -32,6 +32,39 @@ def test_any_argument_may_be_written_by_the_kernel_just_before(cuda, name):
         copy.expect_same_as(wanted, f"with {argument} written just before")
 
 
+class LateCopy:
+    """Fills `tensor`, which starts as zeros, by a kernel that lets the next one start long before it writes."""
+
+    ENTRY, PAGE, DELAY = 584, 1152, 4000
+
+    def __init__(self, value):
+        size, device = value.nbytes, value.device
+        count = size // self.ENTRY + 1
+        padded = torch.zeros(count * self.ENTRY, dtype=torch.uint8, device=device)
+        padded[:size] = value.flatten().contiguous().view(torch.uint8)
+        self._pages = torch.zeros(self.DELAY + count, self.PAGE, dtype=torch.uint8, device=device)
+        self._pages[self.DELAY :, : self.ENTRY] = padded.view(count, -1)
+        self._flat = torch.zeros(len(self._pages) * self.ENTRY, dtype=torch.uint8, device=device)
+        self.tensor = self._flat[self.DELAY * self.ENTRY :][:size].view(value.dtype).view(value.shape)
+        self._addresses = [torch.tensor([each.data_ptr()], device=device) for each in (self._pages, self._flat)]
+        self._locations = torch.arange(len(self._pages), device=device)
+
+    def __call__(self):
+        locations = self._locations
+        csakit.copy_entries(*self._addresses, locations, locations, page_size=1, flat_targets=True, max_blocks=1)
+
+
+@every_call
+def test_what_is_read_before_the_wait_is_only_a_guess(cuda, name):
+    call = record(name, cuda)
+    wanted = call.copy().run()
+    writers = {argument: LateCopy(value) for argument, value in call.tensors.items() if argument != "workspace"}
+    late = {argument: call.copy(**{argument: writer.tensor}) for argument, writer in writers.items()}
+    captured(lambda: [(writers[argument](), copy.run()) for argument, copy in late.items()])()
+    for argument, copy in late.items():
+        copy.expect_same_as(wanted, f"with {argument} written meanwhile")
+
+
 @every_call
 def test_runs_on_the_current_stream(cuda, name):
     call = record(name, cuda)
