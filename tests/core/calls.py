@@ -155,6 +155,8 @@ _MAKERS = {
     "plan-prefill": lambda device: _plan(device, [9, 2, 4]),
     "compress-rows-decode": lambda device: _compress(device, None),
     "compress-rows-prefill": lambda device: _compress(device, [130, 2, 5], ratio=128, main=None),
+    "compress-pool-4": lambda device: _compress(device, None, index=None, stores=False, ape_by_window=True),
+    "compress-pool-128": lambda device: _compress(device, None, ratio=128, index=None, stores=False),
     "compress-hidden-decode": lambda device: _compress(device, None, hidden=72, ratio=128, online=True),
     "compress-hidden-prefill": lambda device: _compress(device, [290, 2, 5], hidden=72),
     "prepare_queries": lambda device: _prepare(device, "fp4"),
