@@ -35,7 +35,7 @@ test: .venv/group-test .venv/sglang/installed $(RELEASES:%=.venv/%/installed) bu
 	$(if $(ARGS),,for release in $(RELEASES); do \
 	  PYTHONPATH=.venv/$$release PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q tests/models || exit; done)
 
-lint: .venv/group-lint build
+lint: .venv/group-lint .venv/group-test build
 	ruff check .
 	ruff format --check .
 	mypy

@@ -134,8 +134,7 @@ struct Team {
 /// A barrier among `Threads` threads, whose warps may reach it at different places in the code.
 template <int Id, int Threads>
 CSAKIT_DEVICE void named_barrier() {
-  __syncwarp();
-  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
 
 /// A numbered barrier at which some of `Threads` threads only arrive, to release the others.

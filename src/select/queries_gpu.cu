@@ -1,7 +1,6 @@
 // Maths:   RoPE, the Hadamard transform and quantisation of each head, as `Queries::finish` has them.
 // Traffic: 256 B read and 68 to 260 B written per bf16 head; bound by memory, or by latency for few tokens.
-// Threads: eight lanes per head, which takes the fewest shuffles, or up to a warp for a shorter chain while SMs are
-// idle.
+// Threads: eight lanes per head, which takes the fewest shuffles, or more for a shorter chain while SMs are idle.
 #include "cuda/items.cuh"
 #include "cuda/settle.cuh"
 #include "cuda/usual.cuh"
@@ -57,7 +56,9 @@ void launch<kTarget>(const PrepareParams& params, const Context& context) {
     if (!is_usual<UsualQueries>(params)) return launch_with<F, 8, AnyOptions>(params, context);
     const int64_t heads = params.tokens * params.queries.heads;
     if (heads <= kFewHeads) return launch_with<F, 32, UsualQueries>(params, context);
-    if (heads <= 2 * kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
+    if constexpr (F == Format::kFp4) {
+      if (heads <= 2 * kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
+    }
     launch_with<F, 8, UsualQueries>(params, context);
   });
 }
