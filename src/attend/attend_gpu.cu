@@ -71,14 +71,12 @@ __global__ void __launch_bounds__(kMergeThreads, 4) merge_kernel(const __grid_co
   if (thread_index() == 0) params.store_statistics(token, head, all);
 }
 
-/// A block of 32 heads needs more than the portable path's shared memory for bf16 entries.
-constexpr bool takes_32_heads(Format format) { return kHopper || format == Format::kFp8; }
+/// On Hopper a padded wide block is faster. Elsewhere, bf16 entries would need too much shared memory.
+constexpr bool takes_32_heads(Format format) { return !kHopper && format == Format::kFp8; }
 
 /// The widest blocks that still give most multiprocessors work, since each block decodes its entries anew.
 int choose_block_heads(const AttendParams& params, int processors) {
-  const int widest = kHopper && params.heads > 32                         ? kWideHeads
-                     : params.heads > 16 && takes_32_heads(params.format) ? 32
-                                                                          : 16;
+  const int widest = params.heads <= 16 ? 16 : kHopper ? kWideHeads : takes_32_heads(params.format) ? 32 : 16;
   const int64_t narrow_tiles =
       int64_t{params.tokens} * ceil_div(params.heads, 16) * params.lists.most_slots() / kNarrowTile;
   return params.batch_invariant || narrow_tiles > int64_t{kMostNarrowTiles} * processors ? widest : 16;
