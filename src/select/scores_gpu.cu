@@ -282,7 +282,7 @@ struct PreparedQueries {
   CSAKIT_HD static void fix(auto& call, const auto& fix) { fix(call.params.queries.raw, false); }
 };
 
-/// Blocks take turns at stretches of the rows. The stores drain while the scores are computed.
+/// Blocks take turns at stretches of the rows.
 CSAKIT_DEVICE void clean_rows(const ScoreParams& params) {
   constexpr int kStretch = 16384;
   const int64_t stretches = ceil_div<int64_t>(params.columns, kStretch);
@@ -308,12 +308,14 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
   const ScoreCall call = assuming<Usual>(given);
   if (call.params.order == Order::kAfter) wait_for_previous();
   if (given.one_step) release_next();
-  if (call.params.clean) clean_rows(call.params);
+  // Half of the blocks clean first and half last, so that the others score while the memory is busy with it.
+  if (call.params.clean && block_index() % 2 == 0) clean_rows(call.params);
   Scorer<F, Heads, Turn, std::is_same_v<Usual, PreparedQueries> ? 8 : 1> scorer(call.params, call.bundle_rows,
                                                                                 call.eviction);
   scorer.shared().schedule.run(call.params, call.bundle_rows, call.one_round,
                                [&](const Segment& segment, bool last) { scorer.score(segment, last); });
   release_next();
+  if (call.params.clean && block_index() % 2 != 0) clean_rows(call.params);
   // One waiting thread keeps the grid from ending before the kernel ahead of it.
   if (block_index() == 0 && thread_index() == 0) wait_for_previous();
 }
