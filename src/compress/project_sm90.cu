@@ -172,7 +172,6 @@ __global__ void __launch_bounds__(2 * kRows, Lean            ? 4
   const bool split = gridDim.x > 1;
   const bool producer = thread_index() == Kernel::kThreads - 32;
 
-  tile.prefetch_weights(block_index() * sources.steps_per_part * kDepth, sources.steps_per_part * kDepth);
   if (producer) product.prepare(), tile.clear(shared);
   if constexpr (Kernel::kSharing > 1) cluster_barrier();
   __syncthreads();
@@ -183,7 +182,6 @@ __global__ void __launch_bounds__(2 * kRows, Lean            ? 4
   tile.prefetch_state(shared, Team::block());
 
   float* sums = product.run();
-  release_next();
   if (split) {
     cluster_barrier();
     gather_sums(tile, sums);
@@ -210,8 +208,7 @@ void project(const CompressParams& params, const Context& context) {
   const int split = ceil_div(steps, steps_per_part);
   // Clusters need not fit the GPU evenly, so two of their blocks must fit a multiprocessor.
   const int stages = ((Lean ? 144 : split > 1 ? 96 : 192) << 10) / Kernel::kStageBytes;
-  Projection projection = Projection::of(params, kRows, Tokens, split);
-  projection.prefetches = projection.releases_late = split > 1 && !Lean && !params.beside_scorer;
+  const Projection projection = Projection::of(params, kRows, Tokens, split);
   Sources sources{.hidden = tile_map(params.hidden, params.hidden_size, tokens, 1, Tokens / Kernel::kSharing),
                   .weights = {},
                   .stages = stages,

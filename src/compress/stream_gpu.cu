@@ -152,10 +152,8 @@ struct StreamBlock {
   CSAKIT_DEVICE void project(const Tile& tile) {
     const Stream<TokenTiles, Stages> stream(tile, dynamic_shared<kTileRowBytes>());
     float mine[TokenTiles][4] = {};
-    tile.prefetch_weights(0, INT32_MAX);
     tile.follow_previous();
     stream.run(mine);
-    release_next();
     CSAKIT_UNROLL
     for (int n = 0; n < TokenTiles; ++n) Tile::store(sums[warp_index()], 0, 8 * n, mine[n]);
     named_barrier<2, 32 * kStreamWarps>();
@@ -190,8 +188,6 @@ void stream(const CompressParams& params, const Context& context) {
   Grid grid = projection.grid(kThreads, kTileRowBytes + kStreamWarps * Stages * stage_bytes);
   // The memory would be nearly idle while the scorer starts, so the first launch takes some tiles of both branches.
   const int rest = projection.first_branch_tiles * 13 / 16;
-  projection.prefetches = params.share != Share::kRest;
-  projection.releases_late = params.share != Share::kFirst;
   if (params.share == Share::kFirst) projection.first_tile = rest, grid.blocks_y -= rest;
   if (params.share == Share::kRest) grid.blocks_y = rest;
   if (params.branch_count == 1 && params.branches[0].width == kIndexWidth) {

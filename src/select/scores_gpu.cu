@@ -331,7 +331,7 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
   // A step with short rows is fastest with a sixth left free.
   const int sixth = multiprocessors(context) / 6;
-  const int wanted = params.extents.max_length > 131072 ? greater(params.rows, 4) : 20;
+  const int wanted = params.extents.max_length > 131072 ? params.rows : 20;
   const int spare = params.order == Order::kBeside && params.rows <= sixth ? clamped(wanted, params.rows, sixth) : 0;
   const int64_t blocks =
       clamped<int64_t>(most_steps, 1, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
