@@ -16,9 +16,9 @@ endif
 # The oldest and the newest transformers. The test group has one in between, whose dependencies bring a pytest plugin
 # that does not load beside the oldest.
 RELEASES := transformers-oldest transformers-newest
-CXX_FILES = $(shell find bindings include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build run test lint format gpu-kit clean
+.PHONY: build run test sanitize example lint format gpu-kit clean
 
 build: .venv/group-build $(NVCC)
 	$(INSTALL) --no-build-isolation --reinstall-package csakit --editable . \
@@ -35,12 +35,28 @@ test: .venv/group-test .venv/sglang/installed $(RELEASES:%=.venv/%/installed) bu
 	$(if $(ARGS),,for release in $(RELEASES); do \
 	  PYTHONPATH=.venv/$$release PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q tests/models || exit; done)
 
+# The library goes into a folder of its own, which comes first on Python's path.
+sanitize: .venv/group-test .venv/group-build
+	CSAKIT_CUDA=OFF $(INSTALL) --no-build-isolation --no-deps --reinstall --target .venv/sanitized . \
+	  -C build-dir=build/sanitized -C cmake.define.CSAKIT_SANITIZE=ON -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=.venv/sanitized pytest -q --capture=sys -m sanitize $(ARGS)
+
+example: .venv/group-build
+	cmake -G Ninja -B build/library -DCSAKIT_CUDA=OFF
+	cmake --build build/library
+	cmake --install build/library --prefix build/prefix
+	cmake -G Ninja -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix
+	cmake --build build/example
+	build/example/needle
+
 lint: .venv/group-lint .venv/group-test build
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
 	python tools/tidy.py build/python
+	clang-tidy --quiet examples/cpp/*.cc -- -std=c++20 -Iinclude
 
 format: .venv/group-lint
 	ruff check --fix-only --quiet .
