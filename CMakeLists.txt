@@ -55,6 +55,10 @@ function(add_backend name target)
   add_library(csakit_${name} OBJECT ${ARGN})
   target_compile_definitions(csakit_${name} PRIVATE CSAKIT_TARGET=${target})
   target_link_libraries(csakit_${name} PRIVATE csakit_settings OpenMP::OpenMP_CXX)
+  if(CSAKIT_SANITIZE)
+    # With more optimisation, each unrolled kernel takes minutes to instrument.
+    target_compile_options(csakit_${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Og>)
+  endif()
   target_link_libraries(csakit PRIVATE csakit_${name})
 endfunction()
 
