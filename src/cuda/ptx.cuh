@@ -100,7 +100,7 @@ CSAKIT_DEVICE void wait_for_copies() {
 }
 
 /// Brings words into L1 without waiting for them, by copying them to shared memory that nothing reads. On an H100 the
-/// prefetch instructions were measured to gain nothing, and a thread would wait for a plain load.
+/// prefetch instructions do not shorten a chain of small loads, and a thread would wait for a plain load.
 template <int Slots>
 class Prefetcher {
  public:
