@@ -24,11 +24,6 @@ struct Projection {
   bool finishes = false;                  ///< Whether the last block to arrive finishes a segment's entries.
   Eviction eviction = Eviction::kNormal;  ///< Of the weights.
   int first_tile = 0;                     ///< Of this launch.
-  /// Whether blocks ask L2 for their weights before they wait. Loads must wait, as the weights may have just changed.
-  bool prefetches = false;
-  /// Whether the next kernel starts only after the product, so that its prefetches fill the epilogue's idle memory.
-  /// No launch sets either: on an H100 they gain nothing.
-  bool releases_late = false;
 
   static int columns_of(const CompressParams& params) {
     return params.branches[0].columns() + (params.branch_count > 1 ? params.branches[1].columns() : 0);
@@ -105,16 +100,7 @@ class ProjectionTile {
   /// Waits for the kernel ahead now or, beside it, in `end_after_previous`. One thread is enough to hold the grid.
   CSAKIT_DEVICE void follow_previous() const {
     if (projection.params.order == Order::kAfter) wait_for_previous();
-    if (!projection.releases_late) release_next();
-  }
-  /// Before `follow_previous`. A thread takes some columns of a row.
-  CSAKIT_DEVICE void prefetch_weights(int first, int columns) const {
-    if constexpr (kHopper) {
-      if (!projection.prefetches || thread_index() >= Rows) return;
-      columns = lesser(columns, projection.params.hidden_size - first);
-      asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(weights(threadIdx.x) + first),
-                   "r"(2 * columns), "l"(static_cast<uint64_t>(projection.eviction)));
-    }
+    release_next();
   }
   CSAKIT_DEVICE static void end_after_previous() {
     drain_copies();

@@ -172,7 +172,6 @@ __global__ void __launch_bounds__(2 * kRows, Lean            ? 4
   const bool split = gridDim.x > 1;
   const bool producer = thread_index() == Kernel::kThreads - 32;
 
-  tile.prefetch_weights(block_index() * sources.steps_per_part * kDepth, sources.steps_per_part * kDepth);
   if (producer) product.prepare(), tile.clear(shared);
   if constexpr (Kernel::kSharing > 1) cluster_barrier();
   __syncthreads();
@@ -183,7 +182,6 @@ __global__ void __launch_bounds__(2 * kRows, Lean            ? 4
   tile.prefetch_state(shared, Team::block());
 
   float* sums = product.run();
-  release_next();
   if (split) {
     cluster_barrier();
     gather_sums(tile, sums);

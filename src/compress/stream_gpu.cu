@@ -152,10 +152,8 @@ struct StreamBlock {
   CSAKIT_DEVICE void project(const Tile& tile) {
     const Stream<TokenTiles, Stages> stream(tile, dynamic_shared<kTileRowBytes>());
     float mine[TokenTiles][4] = {};
-    tile.prefetch_weights(0, INT32_MAX);
     tile.follow_previous();
     stream.run(mine);
-    release_next();
     CSAKIT_UNROLL
     for (int n = 0; n < TokenTiles; ++n) Tile::store(sums[warp_index()], 0, 8 * n, mine[n]);
     named_barrier<2, 32 * kStreamWarps>();
