@@ -171,17 +171,24 @@ Out* workspace_of(Op& op) {
   return nullptr;
 }
 
+template <class Op>
+Context read_call(Op& op, int threads, ffi::PackedArgs args) {
+  Reader reader(Op::kName, args);
+  Op::describe(op, reader);
+  const Device device = reader.device();
+  return Context::on(device, threads, device.is_cuda() ? TVMFFIEnvGetStream(kDLCUDA, device.cuda) : nullptr);
+}
+
+template <class Op>
+concept UsesWorkspace = requires(const Op& op, const Context& context) { workspace_bytes(op, context); };
+
 /// Takes the thread count, a spare workspace or None, and then the operator's arguments. Returns 0 once the operator
 /// has run. If it wants a workspace and has neither, it does not run, and the result is the bytes that it wants.
 template <class Op>
 int64_t call(ffi::PackedArgs args) {
   Op op;
-  Reader reader(Op::kName, args.Slice(2));
-  Op::describe(op, reader);
-  const Device device = reader.device();
-  const Context context =
-      Context::on(device, args[0].cast<int>(), device.is_cuda() ? TVMFFIEnvGetStream(kDLCUDA, device.cuda) : nullptr);
-  if constexpr (requires { workspace_bytes(op, context); }) {
+  const Context context = read_call(op, args[0].cast<int>(), args.Slice(2));
+  if constexpr (UsesWorkspace<Op>) {
     Out& workspace = *workspace_of(op);
     if (args[1] != nullptr) workspace = view_of(*args[1].cast<DLTensor*>());
     if (const int64_t bytes = workspace ? 0 : workspace_bytes(op, context); bytes > 0) return bytes;
@@ -190,15 +197,28 @@ int64_t call(ffi::PackedArgs args) {
   return 0;
 }
 
+/// Takes the thread count and the operator's arguments. Returns the workspace that it wants, and runs nothing.
 template <class Op>
-ffi::Array<ffi::Any> entry() {
-  const auto function = [](ffi::PackedArgs args, ffi::Any* result) {
-    *result = translated([args] { return call<Op>(args); });
-  };
-  return {ffi::String(SchemaWriter::of<Op>()), ffi::Function::FromPacked(function)};
+int64_t measure([[maybe_unused]] ffi::PackedArgs args) {
+  if constexpr (UsesWorkspace<Op>) {
+    Op op;
+    const Context context = read_call(op, args[0].cast<int>(), args.Slice(1));
+    return workspace_bytes(op, context);
+  }
+  return 0;
 }
 
-/// Each operator's schema and function.
+ffi::Function exported(int64_t (*body)(ffi::PackedArgs)) {
+  return ffi::Function::FromPacked(
+      [body](ffi::PackedArgs args, ffi::Any* result) { *result = translated([&] { return body(args); }); });
+}
+
+template <class Op>
+ffi::Array<ffi::Any> entry() {
+  return {ffi::String(SchemaWriter::of<Op>()), exported(call<Op>), exported(measure<Op>)};
+}
+
+/// Each operator's schema, `call` and `measure`.
 ffi::Array<ffi::Any> operators() {
   return {entry<Plan>(),          entry<Compress>(),       entry<PrepareQueries>(), entry<IndexScores>(),
           entry<Topk>(),          entry<IndexTopk>(),      entry<DecodeStep>(),     entry<SparseAttention>(),

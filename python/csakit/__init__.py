@@ -14,7 +14,7 @@ from csakit.layer.step import Step
 from csakit.ops.attend import Entries, sparse_attention
 from csakit.ops.compress import Branch, compress
 from csakit.ops.formats import new_cache, new_state, page_bytes
-from csakit.ops.library import backend, backends, workspace
+from csakit.ops.library import backend, backends, workspace, workspace_bytes
 from csakit.ops.moe import Routes, hash_route, mask_routes, prepare_dispatch, swiglu
 from csakit.ops.plan import Plan, accept_drafts, plan_decode, plan_prefill
 from csakit.ops.select import Queries, index_scores, index_topk, prepare_queries, topk
@@ -66,4 +66,5 @@ __all__ = [
     "swiglu",
     "topk",
     "workspace",
+    "workspace_bytes",
 ]

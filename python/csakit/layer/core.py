@@ -1,6 +1,7 @@
 """What a layer does between its dense projections: write the caches, select and attend."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,11 +36,32 @@ def attend(
     picks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The heads' outputs, turned back to position 0. `branches` follows the storage's compressed pools."""
-    storage, config, staging = step.begin(layer), layer.config, step.staging
+    storage, staging = step.begin(layer), step.staging
+    output = torch.empty_like(projected.queries)
+    pages = storage.window.cache if staging is None else staging.load(storage.window.cache)
+    calls = partial(_call_operators, layer, step, projected, branches, norm_weight, sink, picks, pages, output)
+    calls(step.workspace_for(layer, projected.hidden is not None, calls))
+    if staging is not None:
+        staging.save(pages, storage.window.cache)
+    step.finish(layer)
+    return output
+
+
+def _call_operators(
+    layer: Layer,
+    step: Step,
+    projected: Projected,
+    branches: Sequence[Branch],
+    norm_weight: torch.Tensor,
+    sink: torch.Tensor,
+    picks: torch.Tensor | None,
+    pages: torch.Tensor,
+    output: torch.Tensor,
+    workspace: torch.Tensor | None = None,
+) -> None:
+    storage, config = step.storages[layer], layer.config
     hidden, queries, rows, index = projected
     format, freqs, eps = storage.window.format, storage.freqs, config.eps
-    output = torch.empty_like(queries)
-    pages = storage.window.cache if staging is None else staging.load(storage.window.cache)
     window = Entries(pages, None, step.window_lengths, step.window_table, config.window, format, WINDOW_PAGE)
     if index is not None:
         main, keys = branches
@@ -64,13 +86,13 @@ def attend(
             attention=attention,
             eps=eps,
             positions_out=picks,
-            workspace=step.workspace,
+            workspace=workspace,
         )
     else:
         compressed = None
         if layer.ratio:
             plan, (pool,) = step.plans[layer.ratio], storage.compressed
-            compress(hidden, plan, branches[0], freqs=freqs, eps=eps, workspace=step.workspace)
+            compress(hidden, plan, branches[0], freqs=freqs, eps=eps, workspace=workspace)
             compressed = Entries(pool.cache, None, plan.lengths, step.page_table, 0, format, pool.page_size)
         store_entries(
             rows,
@@ -96,9 +118,5 @@ def attend(
             positions=step.positions,
             freqs=freqs,
             out=output,
-            workspace=step.workspace,
+            workspace=workspace,
         )
-    if staging is not None:
-        staging.save(pages, storage.window.cache)
-    step.finish(layer)
-    return output

@@ -1,11 +1,13 @@
 """Tells the device which tokens a step adds and where they go. Nothing here waits for the device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from csakit.layer.ledger import PAGE_TOKENS, Ledger, Span, pages_for
+from csakit.layer.scratch import Scratch
 from csakit.layer.storage import WINDOW_PAGE, Capacity, Layer, Storage
-from csakit.ops.library import workspace
 from csakit.ops.plan import Plan, plan_decode, plan_prefill
 
 _FEW = 16
@@ -42,12 +44,6 @@ class Staging:
 
 def _copy_pages(source: torch.Tensor, pages: torch.Tensor, target: torch.Tensor, places: torch.Tensor) -> None:
     target.view(torch.int64).index_copy_(0, places, source.view(torch.int64).index_select(0, pages))
-
-
-def _workspace_for(tokens: int, context: int, device: torch.device) -> torch.Tensor:
-    """It saves each call a launch. It holds attention's partial sums, projected rows and up to 256 MiB of scores."""
-    scores = 2 * context
-    return workspace((32 << 20) + (tokens << 14) + min(tokens * scores, max(scores, 256 << 20)), device)
 
 
 class Step:
@@ -91,7 +87,8 @@ class Step:
         self.page_table = torch.full((batch, max(pages_for(context), 1)), -1, dtype=torch.int32, device=device)
         self._listed: tuple[list[int], int] = [], -1
         self._listed_pages = 0
-        self.workspace = _workspace_for(tokens, context, device) if reusable and device.type == "cuda" else None
+        self.scratch = Scratch()
+        self._workspaces: dict[tuple[Layer, bool], torch.Tensor | None] = {}
 
     def describe(self, spans: list[Span], ledger: Ledger) -> None:
         """Rows come in the order of `spans`. Those left over are padding, which stores and sees nothing."""
@@ -115,6 +112,17 @@ class Step:
         if layer in self._finished:
             raise ValueError("this layer has already run this step: get the next one from PagedCache.extend")
         return self.storages[layer]
+
+    def workspace_for(self, layer: Layer, projects: bool, calls: Callable[[], object]) -> torch.Tensor | None:
+        """A reusable step on a GPU keeps a workspace for each layer's `calls`, sized when they first come.
+
+        `projects` says whether the compressors get hidden states, for which they need more.
+        """
+        if not self.reusable or self.device.type != "cuda":
+            return None
+        if self._workspaces.get(kind := (layer, projects)) is None:
+            self._workspaces[kind] = self.scratch.fitting(calls, self.device)
+        return self._workspaces[kind]
 
     def finish(self, layer: Layer) -> None:
         # A graph's step is run to warm up and again to be captured.

@@ -4,6 +4,7 @@ The operators return nothing and declare what they write. Their schemas come fro
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.metadata import distribution
 
 import torch
@@ -15,6 +16,7 @@ _module = tvm_ffi.load_module(str(distribution("csakit").locate_file("csakit/lib
 _library = torch.library.Library("csakit", "DEF")
 _COUNTER_BYTES: int = _module.counter_bytes()
 _COUNTING = {"compress", "decode_step"}
+_measured: ContextVar[list[int] | None] = ContextVar("csakit_measured", default=None)
 
 
 def workspace(size: int = 256 << 20, device: Device = "cpu") -> torch.Tensor:
@@ -25,6 +27,21 @@ def workspace(size: int = 256 << 20, device: Device = "cpu") -> torch.Tensor:
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     memory[:_COUNTER_BYTES].zero_()
     return memory
+
+
+def workspace_bytes(calls: Callable[[], object]) -> int:
+    """The size of the workspace with which every operator in `calls()` is fastest, or 0 if none takes one.
+
+    The function is called, but csakit's operators in it do not run, so it must not depend on their results. The size
+    follows from shapes, options, the code path and on a CPU the thread count, never from a tensor's content.
+    """
+    sizes = [0]
+    token = _measured.set(sizes)
+    try:
+        calls()
+    finally:
+        _measured.reset(token)
+    return max(sizes)
 
 
 def backend(device: Device = "cpu") -> str:
@@ -46,13 +63,14 @@ def _cuda_ordinal(device: Device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-def _register(schema: str, call: Callable[..., int]) -> None:
+def _register(schema: str, call: Callable[..., int], measure: Callable[..., int]) -> None:
     name = _library.define(schema)
 
     def kernel(*args: object) -> None:
         threads = torch.get_num_threads()
-        wanted = call(threads, None, *args)
-        if wanted:
+        if (sizes := _measured.get()) is not None:
+            sizes.append(measure(threads, *args))
+        elif wanted := call(threads, None, *args):
             device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
             if name in _COUNTING:
                 call(threads, workspace(wanted, device), *args)
@@ -63,7 +81,7 @@ def _register(schema: str, call: Callable[..., int]) -> None:
     torch.library.register_fake(f"csakit::{name}", lambda *args, **kwargs: None, lib=_library)
 
 
-for _schema, _call in _module.operators():
-    _register(str(_schema), _call)
+for _schema, *_functions in _module.operators():
+    _register(str(_schema), *_functions)
 
 native = torch.ops.csakit

@@ -11,6 +11,7 @@ from csakit.integrations.transformers.padding import Padding
 from csakit.integrations.transformers.settings import LayerShape
 from csakit.layer.cache import PagedCache
 from csakit.layer.ledger import PAGE_TOKENS, pages_for
+from csakit.layer.scratch import Scratch
 from csakit.layer.step import Step
 from csakit.ops.formats import Format
 
@@ -30,8 +31,8 @@ class PagedLayer(DynamicSlidingWindowLayer):
         """`others` are the layers of the same cache."""
         super().__init__(sliding_window=shape.config.window)
         self.shape, self.format, self.record_past = shape, format, record_past
-        shared = (each._workspaces for each in others if isinstance(each, PagedLayer))
-        self._workspaces: dict[torch.device, torch.Tensor] = next(shared, {})
+        shared = (each._scratch for each in others if isinstance(each, PagedLayer))
+        self._scratch: Scratch = next(shared, Scratch())
         self.reset()
 
     def reset(self) -> None:
@@ -118,9 +119,7 @@ class PagedLayer(DynamicSlidingWindowLayer):
     def _decode_step(self, paged: PagedCache, batch: int) -> Step:
         """A cache's layers run in turn, so those on one device share their scratch memory."""
         step = paged.reusable_step(batch)
-        if step.workspace is not None:
-            shared = self._workspaces.get(step.device, step.workspace)
-            step.workspace = self._workspaces[step.device] = max(shared, step.workspace, key=len)
+        step.scratch = self._scratch
         return step
 
     def _with_room(self, batch: int, columns: int, device: torch.device) -> PagedCache:
