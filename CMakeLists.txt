@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(csakit VERSION 0.1.0 LANGUAGES CXX)
 
 set(CSAKIT_CUDA AUTO CACHE STRING "Build the CUDA paths: ON, OFF, or AUTO where nvcc is found")
-set(CSAKIT_PORTABLE_ARCHITECTURES 80 CACHE STRING "CUDA architectures of the portable path")
+set(CSAKIT_PORTABLE_ARCHITECTURES release CACHE STRING "The portable CUDA path's: release, native or a list")
 option(CSAKIT_TESTS "Build the C++ tests" OFF)
 option(CSAKIT_SANITIZE "Check the CPU code with AddressSanitizer and UBSan" OFF)
 option(CSAKIT_WERROR "Treat warnings as errors" OFF)
@@ -49,6 +49,8 @@ target_include_directories(csakit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_compile_features(csakit PUBLIC cxx_std_20)
 target_link_libraries(csakit PRIVATE csakit_settings OpenMP::OpenMP_CXX)
 target_link_options(csakit PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+# The half-precision conversions come from the static libgcc, because shared ones before GCC 12 lack them.
+target_link_libraries(csakit PRIVATE $<$<CXX_COMPILER_ID:GNU>:gcc>)
 
 # Add back ends lowest first. The linker keeps the first copy of an inline function, which every later one can run.
 function(add_backend name target)
@@ -75,13 +77,18 @@ if(CMAKE_CUDA_COMPILER_LOADED)
   file(GLOB sm90_sources CONFIGURE_DEPENDS src/*/*_gpu.cu src/*/*_sm90.cu)
   add_backend(sm80 kSm80 ${sm80_sources})
   add_backend(sm90 kSm90 ${sm90_sources})
-  set_target_properties(csakit_sm80 PROPERTIES CUDA_ARCHITECTURES "${CSAKIT_PORTABLE_ARCHITECTURES}")
+  set_target_properties(csakit_sm80 PROPERTIES CUDA_ARCHITECTURES "${portable_architectures}")
+  target_compile_options(csakit_sm80 PRIVATE ${portable_options})
   set_target_properties(csakit_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_definitions(csakit_sm80 PRIVATE CSAKIT_HOPPER=0)
   target_compile_definitions(csakit_sm90 PRIVATE CSAKIT_HOPPER=1)
   target_include_directories(csakit_sm80 SYSTEM PRIVATE ${CSAKIT_CUTE_INCLUDE_DIR})
   target_include_directories(csakit_sm90 SYSTEM PRIVATE ${CSAKIT_CUTE_INCLUDE_DIR})
   target_link_libraries(csakit PRIVATE CUDA::cudart_static)
+  list(JOIN portable_binaries , portable_binaries)
+  list(JOIN portable_ptx , portable_ptx)
+  set_property(SOURCE src/core/context.cc PROPERTY COMPILE_DEFINITIONS
+    CSAKIT_PORTABLE_BINARIES=${portable_binaries} CSAKIT_PORTABLE_PTX=${portable_ptx})
 endif()
 
 if(SKBUILD)

@@ -10,6 +10,8 @@
 
 #if CSAKIT_WITH_CUDA
 #include <cuda_runtime_api.h>
+
+#include "core/gpu_code.h"
 #endif
 
 namespace csakit {
@@ -19,17 +21,39 @@ constexpr auto kNames = names_of(Backend{});
 
 bool is_cuda_path(Backend backend) { return backend >= Backend::kSm80; }
 
-/// The major compute capability, or 0 if the device cannot be reached.
-int cuda_generation([[maybe_unused]] Device device) {
-  int major = 0;
 #if CSAKIT_WITH_CUDA
-  if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.cuda) != cudaSuccess) {
-    cudaGetLastError();
-    return 0;
-  }
-#endif
-  return major;
+constexpr PortableCode kPortable{.binaries = {CSAKIT_PORTABLE_BINARIES}, .ptx = {CSAKIT_PORTABLE_PTX}};
+
+struct Gpu {
+  cudaError_t status;
+  int capability;
+};
+
+Gpu find_gpu(Device device) {
+  int major = 0;
+  int minor = 0;
+  cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.cuda);
+  if (status == cudaSuccess) status = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device.cuda);
+  if (status != cudaSuccess) cudaGetLastError();
+  return {.status = status, .capability = 10 * major + minor};
 }
+
+bool gpu_supports(Device device, Backend backend) {
+  const auto [status, capability] = find_gpu(device);
+  if (status != cudaSuccess) return false;
+  return backend == Backend::kSm90 ? capability == kHopperCapability : kPortable.serves(capability);
+}
+
+std::string refusal(Device device) {
+  const auto [status, capability] = find_gpu(device);
+  if (status == cudaErrorInsufficientDriver) return "there is no NVIDIA driver for CUDA 13 (release 580 or later)";
+  return status == cudaSuccess ? kPortable.refusal(capability) : cudaGetErrorString(status);
+}
+#else
+bool gpu_supports(Device /*device*/, Backend /*backend*/) { return false; }
+
+std::string refusal(Device /*device*/) { return "it was built without CUDA; build it again with nvcc 13 on the PATH"; }
+#endif
 
 bool cpu_supports(Backend backend) {
 #if CSAKIT_WITH_X86
@@ -66,18 +90,14 @@ Backend best_path(Device device) {
   for (size_t i = kNames.size(); i-- > 0;) {
     if (supports(device, static_cast<Backend>(i))) return static_cast<Backend>(i);
   }
-  throw std::runtime_error(is_built(Backend::kSm80)
-                               ? "csakit needs a GPU of compute capability 8.0 or higher and a CUDA 13 driver"
-                               : "csakit was built without CUDA; build it again with nvcc on the PATH");
+  throw std::runtime_error("csakit cannot use GPU " + std::to_string(device.cuda) + ": " + refusal(device));
 }
 
 }  // namespace
 
 bool supports(Device device, Backend backend) {
   if (!is_built(backend) || is_cuda_path(backend) != device.is_cuda()) return false;
-  if (!device.is_cuda()) return cpu_supports(backend);
-  const int generation = cuda_generation(device);
-  return backend == Backend::kSm90 ? generation == 9 : generation >= 8;
+  return device.is_cuda() ? gpu_supports(device, backend) : cpu_supports(backend);
 }
 
 Context Context::on(Device device, int threads, void* stream) {

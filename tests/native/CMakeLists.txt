@@ -15,6 +15,10 @@ add_executable(numbers_test numbers_test.cc)
 target_link_libraries(numbers_test PRIVATE csakit_settings GTest::gtest_main)
 add_test(NAME numbers COMMAND numbers_test)
 
+add_executable(gpu_code_test gpu_code_test.cc)
+target_link_libraries(gpu_code_test PRIVATE csakit_settings GTest::gtest_main)
+add_test(NAME gpu_code COMMAND gpu_code_test)
+
 # Without csakit_settings, so that it sees only the public headers.
 add_executable(caller_test caller_test.cc)
 target_link_libraries(caller_test PRIVATE csakit::csakit GTest::gtest_main)

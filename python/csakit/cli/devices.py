@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from csakit.ops.library import backends
+from csakit.ops.library import backend, backends
 
 DeviceOption = Annotated[
     str | None,
@@ -27,10 +27,19 @@ def choose_device(name: str | None) -> torch.device:
         reason = "PyTorch sees no such GPU" if name.startswith("cuda") else "unknown device"
         raise ValueError(f"--device {name}: {reason}; choose from {', '.join(devices)}")
     if not backends(device):
-        raise ValueError(f"--device {name}: this build of csakit has no kernels for the {describe(device)}")
+        raise ValueError(f"--device {name}: {refusal(device)}")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def refusal(device: torch.device) -> str | None:
+    """Why csakit cannot use a device, if it cannot."""
+    try:
+        backend(device)
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def describe(device: torch.device) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from csakit.cli.devices import choose_device, describe, gpus
+from csakit.cli.devices import choose_device, describe, gpus, refusal
 from csakit.cli.output import console
 from csakit.integrations.sglang.faster import MEASURED_ON
 from csakit.integrations.sglang.policy import is_measured, read_switch
@@ -31,7 +31,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON ob
     out = console()
     out.print(", ".join(f"{name} {number}" for name, number in versions.items()), style="bold")
     for device, path in devices.items():
-        paths = f"path {path}, of {', '.join(backends(device))}" if path else "this build has no kernels for it"
+        paths = f"path {path}, of {', '.join(backends(device))}" if path else refusal(device)
         out.print(f"{device!s:<8}{describe(device)}: {paths}{' (default)' * (device == default)}")
     if not gpus():
         out.print(f"{'cuda':<8}PyTorch sees no GPU")
