@@ -99,6 +99,13 @@ def test_output_is_shaped_like_the_input(small, files, tmp_path, leading, dtype)
     assert (tmp_path / "out.safetensors").stat().st_mode == (tmp_path / "model/config.json").stat().st_mode
 
 
+def test_input_may_be_a_link_to_a_file_with_other_tensors(small, tmp_path):
+    tensors = {"attention_mask": torch.ones(1, 9).bool(), "hidden_states": torch.randn(1, 9, HIDDEN).half()}
+    save_file(tensors | {"input_ids": torch.arange(9)}, tmp_path / "blob")
+    (tmp_path / "in.safetensors").symlink_to("blob")
+    assert assert_verified(command(*small, "--input", tmp_path / "in.safetensors", "--json"))["decode_tokens"] == 4
+
+
 @pytest.mark.parametrize(("number", "names"), [(0, {"output"}), (3, {"output", "entries"})])
 def test_output_is_the_layers(small, files, tmp_path, number, names):
     hidden = torch.randn(200, HIDDEN).bfloat16()

@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import cycle
 
 import pytest
 import torch
@@ -38,6 +39,13 @@ def refusal(path, *words, layer=LAYER):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_names_and_dtypes(tmp_path, prefix, dtype):
     assert_loads(write(tmp_path, named({name: value.to(dtype) for name, value in random_weights().items()}, prefix)))
+
+
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod.", "module._orig_mod.model."])
+def test_a_model_saved_from_inside_a_wrapper_in_mixed_dtypes(tmp_path, wrapper):
+    dtypes = cycle([torch.float16, torch.float64, torch.bfloat16, torch.float32])
+    weights = {name: value.to(next(dtypes)) for name, value in random_weights().items()}
+    assert_loads(write(tmp_path, named(weights, wrapper + PREFIX)))
 
 
 @pytest.mark.parametrize("index", [True, False])
@@ -137,6 +145,36 @@ def test_truncated_file_is_named(tmp_path, file, kept):
     path = write(tmp_path, shards=2) / file
     path.write_bytes(path.read_bytes()[:kept])
     refusal(tmp_path, path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "names"),
+    [
+        ("llama", {"head_dim": 128}, [f"model.layers.{LAYER}.self_attn.{part}_proj.weight" for part in "qkvo"]),
+        ("deepseek_v3", {}, [f"model.layers.{LAYER}.self_attn.q_{part}_proj.weight" for part in "ab"]),
+        ("gpt2", {}, [f"h.{LAYER}.attn.c_attn.weight"]),
+    ],
+)
+def test_another_model_is_named(tmp_path, kind, config, names):
+    write(tmp_path, {name: torch.ones(8, 8) for name in names}, {"model_type": kind} | config)
+    refusal(tmp_path, "config.json", f"a {kind} model, not of DeepSeek-V4", f"layers.{LAYER}.")
+
+
+def test_v4s_tensors_load_under_any_model_type(tmp_path):
+    assert_loads(write(tmp_path, config=CONFIG | {"model_type": "my_fine_tune"}))
+
+
+def test_files_of_other_formats_are_named(tmp_path):
+    torch.save(named(random_weights()), tmp_path / "pytorch_model.bin")
+    refusal(tmp_path, "no .safetensors file")
+    refusal(tmp_path / "pytorch_model.bin", "pytorch_model.bin", "torch.save")
+    for content, complaint in (
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4096\n", "Git LFS pointer"),
+        (b"GGUF\x03\0\0\0" + bytes(64), "GGUF"),
+        (b"<!DOCTYPE html><title>Not found</title>", "header"),
+    ):
+        (tmp_path / "model.safetensors").write_bytes(content)
+        refusal(tmp_path, "model.safetensors", complaint)
 
 
 def test_missing_files_are_named(tmp_path):

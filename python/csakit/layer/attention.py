@@ -81,7 +81,7 @@ class AttentionLayer(nn.Module):
         layer, generator = cls.blank(config, ratio, dtype, device), torch.Generator().manual_seed(seed)
         weights = {}
         for name, blank in layer.state_dict().items():
-            noise = torch.randn(blank.shape, generator=generator)
+            noise = torch.randn(blank.shape, generator=generator, device="cpu")
             if blank.dim() == 2 and name.endswith("weight"):
                 noise *= blank.shape[1] ** -0.5
             elif name.endswith("weight"):

@@ -107,6 +107,7 @@ class PagedCache:
         new = [span.end - span.begin for span in spans]
         longest = max(new, default=1)
         if into is None:
+            _require_step_size(sum(new))
             staging = Staging(spans, self._capacity, self.device) if longest > self._capacity.ring_room else None
             context = max((span.end for span in spans), default=0)
             into = self._step(batch=len(spans), tokens=sum(new), longest=longest, context=context, staging=staging)
@@ -134,6 +135,7 @@ class PagedCache:
                 f"a reusable step needs 1 or more requests of 1 to {self._capacity.ring_room} tokens, "
                 f"not {requests} of {tokens}"
             )
+        _require_step_size(requests * tokens)
         context = self._capacity.context
         step = self._step(batch=requests, tokens=requests * tokens, longest=tokens, context=context, reusable=True)
         step.describe([], self._ledger)
@@ -202,6 +204,12 @@ class PagedCache:
 
 # Cache locations and positions are int32.
 _MOST = {"tokens": 1 << 32, "requests": 1 << 20, "context": 1 << 30, "drafts": 1024}
+_MOST_STEP_TOKENS = 1 << 22
+
+
+def _require_step_size(tokens: int) -> None:
+    if tokens > _MOST_STEP_TOKENS:
+        raise ValueError(f"a step takes at most {_MOST_STEP_TOKENS} tokens, but this one has {tokens}: use chunks")
 
 
 def _device_of(layers: list[Layer], given: Device | None) -> torch.device:

@@ -16,7 +16,8 @@ from csakit.ops.library import Device
 
 _BLOCK = 128
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_NAME = re.compile(r"(?:model\.)*layers\.(\d+)\.(attn|self_attn)\.(.+)")
+# Models that were saved from inside DistributedDataParallel or torch.compile have the last two prefixes.
+_NAME = re.compile(r"(?:model\.|module\.|_orig_mod\.)*layers\.(\d+)\.(attn|self_attn)\.(.+)")
 
 _COMPRESSOR_NAMES = {
     "wkv.weight": "kv_proj.weight",
@@ -58,6 +59,22 @@ def load_layer(
     path = Path(checkpoint)
     config_file = ConfigFile((path if path.is_dir() else path.parent) / "config.json")
     stored = _StoredLayer(path, layer)
+    try:
+        return _load(stored, layer, config_file, dtype, device, defaults)
+    except ValueError as error:
+        if (other := config_file.other_model()) is None:
+            raise
+        raise ValueError(f"{config_file.path} is that of a {other} model, not of DeepSeek-V4: {error}") from error
+
+
+def _load(
+    stored: "_StoredLayer",
+    layer: int,
+    config_file: ConfigFile,
+    dtype: torch.dtype | None,
+    device: Device,
+    defaults: ModelConfig | None,
+) -> AttentionLayer:
     ratio = _ratio_of(layer, config_file.ratios(), stored)
     tensors = {
         name: stored.read(name) for name in AttentionLayer.blank(MODELS["flash"], ratio, dtype, device).state_dict()

@@ -46,6 +46,11 @@ class ModelConfig:
     window: int = 128
 
     def __post_init__(self) -> None:
+        for name in ("hidden_size", "query_rank", "output_rank", "max_context"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, but is {getattr(self, name)}")
+        if not self.eps >= 0:
+            raise ValueError(f"eps must not be negative, but is {self.eps}")
         if self.hidden_size % 8:
             raise ValueError(f"the hidden size must be a multiple of 8, but is {self.hidden_size}")
         if not 1 <= self.index_heads <= MAX_INDEX_HEADS:

@@ -41,6 +41,11 @@ class ConfigFile:
             window=self._count(defaults.window, "sliding_window", "window_size"),
         )
 
+    def other_model(self) -> str | None:
+        """The file's `model_type`, if it has one that is not V4's."""
+        kind = str(self._values.get("model_type", "deepseek_v4"))
+        return None if kind.startswith("deepseek_v4") else kind
+
     def ratios(self) -> list[int] | None:
         """Each layer's compression ratio, if the file says. Zero stands for a layer with only a window."""
         if (kinds := self._typed("layer_types", list)) is not None:

@@ -9,6 +9,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 _SINGLE = "model.safetensors"
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, whose content has not been fetched",
+    b"PK\x03\x04": "it is a zip archive, such as torch.save writes, and not safetensors",
+    b"GGUF": "it is a GGUF file, and not safetensors",
+}
 
 
 @contextmanager
@@ -19,7 +24,14 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+        reason = error if isinstance(error, OSError) else _other_format(path) or error
+        raise ValueError(f"cannot read {path}: {reason}") from error
+
+
+def _other_format(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return next((reason for magic, reason in _OTHER_FORMATS.items() if start.startswith(magic)), None)
 
 
 @contextmanager

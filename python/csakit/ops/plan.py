@@ -8,6 +8,8 @@ import torch
 from csakit.ops.formats import window_of
 from csakit.ops.library import Device, native
 
+MAX_TOKENS = 1 << 24
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -100,8 +102,10 @@ def plan_prefill(
     `drafts <= ring_size - window + 2`. Online state needs a `slot_offset`, and `accept_drafts`.
     """
     rows = int(new_lens.clamp(min=0).sum()) if tokens is None else tokens
-    if rows < 0 or ratio <= 0:
-        raise ValueError(f"plan: tokens and ratio must not be negative, but are {rows} and {ratio}")
+    if not 0 <= rows <= MAX_TOKENS:
+        raise ValueError(f"plan: tokens must be between 0 and {MAX_TOKENS}, but is {rows}")
+    if ratio <= 0:
+        raise ValueError(f"plan: ratio must be 4 or 128, but is {ratio}")
     batch = seq_lens.numel()
     if online:
         most_writes = rows if drafts else batch

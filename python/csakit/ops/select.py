@@ -84,8 +84,10 @@ def index_scores(
     if out is None:
         if max_length is None:
             max_length = len(keys) if page_table is None else page_table.shape[-1] * page_size
-        if max_length < 0:
-            raise ValueError(f"index_scores: max_length and page_size must not be negative, but give {max_length}")
+        if not 0 <= max_length <= MAX_LENGTH:
+            raise ValueError(
+                f"index_scores: max_length and page_size must give between 0 and {MAX_LENGTH} keys, not {max_length}"
+            )
         out = keys.new_empty((lengths.numel(), max_length), dtype=torch.float32)
     inputs = _inputs(queries, keys, key_scales, lengths, starts, page_table, requests, page_size)
     native.index_scores.default(*inputs, out)
