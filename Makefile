@@ -51,7 +51,7 @@ sanitize: .venv/group-test .venv/group-build
 	CSAKIT_CUDA=OFF CSAKIT_WERROR=OFF $(INSTALL) --no-build-isolation --no-deps --reinstall --target .venv/sanitized . \
 	  -C build-dir=build/sanitized -C cmake.define.CSAKIT_SANITIZE=ON -C install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=.venv/sanitized pytest -q --capture=sys -m sanitize $(ARGS)
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=.venv/sanitized pytest -q --capture=sys -m sanitize --cases 2 $(ARGS)
 
 # Installs the C++ library in the folder $(1), and builds the example against it. $(2) are CMake's options for both.
 define build_example

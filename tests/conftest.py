@@ -21,8 +21,17 @@ settings.register_profile(
 settings.load_profile("suite")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=8, help="cases of each property test on each path")
+    parser.addoption("--first-case", type=int, default=0, help="the number of the first of them")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "properties: random calls of one operator, sound and mistaken")
     config.addinivalue_line("markers", "sanitize: small cases that together reach every kernel, for compute-sanitizer")
+    config.addinivalue_line("markers", "soak: long runs on a GPU, which are left out unless -m names them")
+    if "soak" not in (chosen := config.option.markexpr):
+        config.option.markexpr = f"({chosen}) and not soak" if chosen else "not soak"
     torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else min(torch.get_num_threads(), 4))
 
 

@@ -4,6 +4,7 @@
 
 #include "attend/params.h"
 #include "compress/params.h"
+#include "formats/cache_check.h"
 #include "select/selection.h"
 #include "token/store.h"
 
@@ -28,6 +29,7 @@ std::optional<Attention> resolve_attention(const Checker& check, const DecodeSte
   const Branch& main = op.compress.main;
   check.require(static_cast<bool>(main.cache), "main_cache is required: attention reads it");
   check.require<TypeError>(!op.requests || op.requests.dtype == DType::kI32, "with attention, requests must be int32");
+  checked_cache(check, {"attention", "cache"}, given.cache, main.format, kEntryWidth, given.window.page_size);
   const StoreEntries store{.rows = given.rows,
                            .cache = given.cache,
                            .locations = given.locations,
@@ -57,6 +59,7 @@ Step resolve(const Checker& check, const DecodeStep& op, const Context& context,
   check.require(static_cast<bool>(index.cache), "index_cache is required: it holds the keys");
   const CompressParams compress = resolve(check, op.compress, context, arena);
   check.require(compress.branches[compress.branch_count - 1].width == kIndexWidth, "index_state must be for width 128");
+  check.require_aligned({"index", "cache"}, index.cache, 16);
   IndexInputs inputs;
   inputs.keys = index.cache;
   inputs.lengths = op.lengths;

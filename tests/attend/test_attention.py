@@ -1,11 +1,10 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import csakit
 from tests.attend.cases import Attention, Listed
 from tests.core.harness import WILD, captured, ints, sanitized
+from tests.core.properties import property_of
 from tests.reference.compare import expect_same
 
 FOLDED = {"normalize": True, "rotate": True, "unrotate": True}
@@ -137,20 +136,30 @@ def test_a_graph_replays_at_other_lengths(cuda, tokens):
     case.expect([out])
 
 
-@settings(max_examples=10)
-@given(data=st.data())
-def test_random_shapes(device, data):
-    tokens, heads = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 128))
-    format = data.draw(st.sampled_from(["fp8", "bf16", "plain"]))
+@property_of("sparse_attention")
+def test_any_call(device, draw):
+    heads, format = draw.choice([64, 128, *draw.sizes(2, 1, 128)]), draw.choice(["fp8", "fp8", "bf16", "plain"])
+    tokens = draw.size(1, 300 if device.type == "cuda" else 12)
+    requests = [*draw.choices(range(3), k=tokens - 1), 2]
 
     def listed(most):
-        width = data.draw(st.integers(0, most))
-        lengths = data.draw(st.lists(st.integers(-1, width + 1), min_size=tokens, max_size=tokens))
-        holes, page_size = data.draw(st.sampled_from([0, 0.5, 0.98])), data.draw(st.sampled_from([1, 2, 256]))
-        return Listed.by_indices(format, width, lengths, holes=holes, page_size=page_size)
+        width, page_size = draw.size(0, most), draw.choice([1, 2, 64, 256])
+        lengths = [draw.choice([width + 1 - n, n - 1]) for n in draw.sizes(tokens, 0, width + 2)]
+        if draw.flip(0.7):
+            options = {"holes": draw.choice([0, 0, 0.5, 0.98]), "stated": draw.flip(), "pool": 300}
+            return Listed.by_indices(format, width, lengths, page_size=page_size, **options)
+        last = draw.choice([0, draw.size(0, width)])
+        lengths = [length * draw.choice([1, 999]) for length in lengths]
+        return Listed.by_table(format, lengths, requests, width // page_size + 1, page_size=page_size, last=last)
 
-    flags = {name: data.draw(st.booleans()) for name in FOLDED}
-    Attention(heads, listed(140), listed(400), **flags).check(device, batch_invariant=data.draw(st.booleans()))
+    lists = [listed(200), listed(1200)]
+    if draw.flip(0.2):
+        lists[draw.randrange(2)] = None
+    options = {name: draw.flip(0.7) for name in FOLDED} | draw.choice([{}, {"sink": None}])
+    if any(each and "page_table" in each.arguments for each in lists):
+        options["requests"] = ints(requests)
+    sample = draw.sample(range(tokens), min(tokens, 6))
+    Attention(heads, *lists, **options).check(device, sample, batch_invariant=draw.flip(0.3))
 
 
 _CACHE, _INDICES = csakit.new_cache(1, 512), torch.zeros(2, 4, dtype=torch.int32)

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import csakit
 from tests.compress.layer import Layer
 from tests.core.harness import WILD, captured, ints, sanitized
+from tests.core.properties import property_of
 from tests.reference.compare import expect_same
 
 BF16 = torch.bfloat16
@@ -63,16 +62,6 @@ def test_most_requests_close_a_long_group_at_once(device, batch, online, stores)
     options = {"index": None, "ape_by_window": True, "pooled_dtype": torch.float32}
     for new_lens in (None, [1 + b % 3 for b in range(batch)]):
         Layer(device, lengths, 3, ratio=128, online=online, stores=stores, **options).run(new_lens)
-
-
-@every_mode
-@given(lengths=st.lists(st.integers(0, 300), min_size=1, max_size=4), data=st.data())
-def test_any_ragged_steps(device, mode, lengths, data):
-    layer = Layer(device, lengths, 300, main=None, **mode)
-    counts = st.lists(st.integers(0, 140), min_size=len(lengths), max_size=len(lengths))
-    layer.run(data.draw(counts))
-    layer.run()
-    layer.run(data.draw(counts))
 
 
 @pytest.mark.parametrize("ratio", [4, 128])
@@ -274,3 +263,21 @@ def test_graph_replays_plan_and_compress_at_other_lengths(cuda, mode, hidden, de
         step.copy_to(recorded)
         replay()
         layer.finish(step)
+
+
+@property_of("compress")
+def test_any_call(device, draw):
+    mode, batch = draw.choice(list(MODES.values())), draw.size(1, 80 if device.type == "cuda" else 20)
+    options = draw.choice(list(VARIANTS.values())) | draw.choice([{}, *VARIANTS.values()]) | mode
+    if not (options.get("main", True) or options.get("index", True)):
+        del options["main"]
+    if not mode and draw.flip(0.3):
+        options.update(draw.choice([{"ring_size": 16}, {"window_page_size": 32}]))
+    lengths = [draw.choice([draw.randrange(300), 127, 254]) for _ in range(batch)]
+    layer = Layer(device, lengths, 600, hidden=draw.choice([0, 8 * draw.size(1, 70)]), **options)
+    for _ in range(2):
+        if draw.flip():
+            layer.run(idle=draw.sample(range(batch), batch // 4))
+        else:
+            new_lens = draw.sizes(batch, 0, 300 // batch)
+            layer.run(new_lens, rows=draw.choice([None, sum(new_lens) + draw.size(1, 20)]))

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import csakit
 from tests.core.harness import WILD, Guarded, ints, moved
+from tests.core.properties import property_of
 from tests.reference import planner
 from tests.reference.compare import expect_same
 from tests.reference.planner import Planner
@@ -78,18 +77,6 @@ def test_padding_among_real_requests(device, addressing):
     seq_lens, slots = [128, 0, 1, 4, 700, 256, 9], [3, 2, 0, 7, 1, -1, 5]
     check(device, addressing, [*seq_lens, -4], None, [*slots, 4])
     check(device, addressing, seq_lens, [128, 0, 1, 2, 300, 5, 0], slots, tokens=450, dtype=torch.int64)
-
-
-@every_addressing
-@given(
-    requests=st.lists(st.tuples(st.integers(0, 700), st.integers(0, 300)), max_size=8),
-    spare=st.none() | st.integers(0, 40),
-)
-def test_any_requests(device, addressing, requests, spare):
-    seq_lens, new_lens = [old + new for old, new in requests], [new for _, new in requests]
-    slots = [b * 3 % 8 for b in range(len(requests))]
-    check(device, addressing, seq_lens, None, slots)
-    check(device, addressing, seq_lens, new_lens, slots, tokens=None if spare is None else sum(new_lens) + spare)
 
 
 @pytest.mark.parametrize(("name", "drafts"), [("ratio4-ring16", 10), ("ring256", 130), ("online-offset", 8)])
@@ -170,3 +157,14 @@ def test_state_that_cannot_serve_the_step_is_refused(device, options, message):
     inputs = moved({"seq_lens": ints([8]), "new_lens": ints([2]), "slots": ints([0])}, device)
     with pytest.raises(ValueError, match=message):
         csakit.plan_prefill(**{"ratio": 4} | options, **inputs)
+
+
+@property_of("plan")
+def test_any_call(device, draw):
+    addressing, batch = draw.choice(list(ADDRESSINGS.values())), draw.size(0, 300)
+    new_lens = draw.sizes(batch, 0, min(3000 // (batch + 1), 300))
+    seq_lens = [new + draw.choice([0, draw.randrange(700), draw.size(0, 700)]) for new in new_lens]
+    slots, dtype = draw.choices(range(-1, 8), k=batch), draw.choice([torch.int32, torch.int64])
+    tokens = draw.choice([None, sum(new_lens) + draw.size(0, 40)])
+    check(device, addressing, seq_lens, None, slots, dtype=dtype)
+    check(device, addressing, seq_lens, new_lens, slots, tokens=tokens, dtype=dtype)

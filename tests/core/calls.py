@@ -21,6 +21,11 @@ class Call:
     operator: torch._ops.OpOverload
     arguments: dict[str, object]
 
+    @classmethod
+    def of(cls, operator, args, kwargs):
+        names = [argument.name for argument in operator._schema.arguments]
+        return cls(operator, dict(zip(names, args, strict=False)) | (kwargs or {}))
+
     @property
     def tensors(self):
         return {name: value for name, value in self.arguments.items() if torch.is_tensor(value)}
@@ -51,8 +56,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if getattr(func, "namespace", None) == "csakit":
-            names = [argument.name for argument in func._schema.arguments]
-            self.last = Call(func, dict(zip(names, args, strict=False)) | (kwargs or {})).copy()
+            self.last = Call.of(func, args, kwargs).copy()
         return func(*args, **kwargs or {})
 
 

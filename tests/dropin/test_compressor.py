@@ -9,8 +9,10 @@ import csakit
 from csakit.dropin import dsv4
 from tests.cli.command import on_best_paths
 from tests.core.harness import captured, sanitized
-from tests.dropin.sequences import MODES, Sequences, Store, longs, records
+from tests.core.properties import property_of
+from tests.dropin.sequences import MODES, Sequences, Step, Store, longs, records
 from tests.reference import planner
+from tests.reference.cache import KINDS
 from tests.reference.compare import expect_same
 
 CPU = torch.device("cpu")
@@ -300,3 +302,18 @@ def test_a_step_compiles(mode, prefill):
 def test_a_step_replays_at_other_lengths(cuda, mode, prefill):
     served = Served(cuda, mode, prefill)
     served.check(captured(served))
+
+
+@property_of("finish_entries")
+def test_any_store(device, draw):
+    (format, width), batch = draw.choice([kind for kind in KINDS if kind != ("bf16", 128)]), draw.size(1, 200)
+    case = Sequences(device, draw.choice(["ring-4", "ring-128"]), batch=batch, capacity=1)
+    new_lens = draw.choice([None, draw.sizes(batch, 1, 400 // batch)])
+    seq_lens = [max(128 * draw.randint(1, 3) + draw.choice([0, 0, 1]), new) for new in new_lens or [1] * batch]
+    tokens = list(planner.new_tokens(seq_lens, new_lens, case.slots))
+    step = Step(seq_lens, new_lens, None, [token for token in tokens if (token[3] + 1) % case.ratio == 0])
+    plan, store = case.plan(dsv4, seq_lens, new_lens), Store(device, format, width, len(tokens), 1 << draw.randrange(9))
+    kv = torch.full((len(plan[1]), width), torch.nan, dtype=draw.choice([torch.float32, torch.bfloat16]))
+    kv[step.compact] = torch.randn(len(step.closing), width).to(kv.dtype)
+    dsv4.compress_norm_rope_store(kv.to(device), plan, **store.arguments)
+    store.expect_stored(kv, step, case.ratio)

@@ -6,6 +6,7 @@ import torch
 from csakit.dropin import deepseek_v4
 from tests.cli.command import on_best_paths
 from tests.core.harness import WILD, Guarded, captured, ints, sanitized
+from tests.core.properties import property_of
 from tests.dropin.sequences import WINDOW_PAGE, Sequences, longs, records
 from tests.reference import planner, rows
 from tests.reference.bounds import Bounds
@@ -185,6 +186,18 @@ def expect_finished(kv, before, weight, freqs, closing, ratio):
     expect_within(kv, wanted, "rows")
 
 
+def check_finishing(device, width, dtype, ratio, seq_lens, new_lens):
+    __tracebackhide__ = True
+    weight, freqs = (torch.rand(width) + 0.5).to(dtype), rows.random_freqs(300)
+    turns = torch.view_as_complex(freqs.view(-1, 32, 2)).to(device)
+    before = torch.randn(sum(new_lens or [1] * len(seq_lens)), width).to(dtype)
+    plan = deepseek_v4.compress_plan(ratio, len(before), ints(seq_lens), new_lens and ints(new_lens), device)
+    kv = before.to(device, copy=True)
+    deepseek_v4.compress_fused_norm_rope_inplace(kv, weight.to(device), 1e-6, turns, plan)
+    tokens = planner.new_tokens(seq_lens, new_lens, range(len(seq_lens)))
+    expect_finished(kv, before, weight, freqs, [token for token in tokens if (token[3] + 1) % ratio == 0], ratio)
+
+
 @pytest.mark.parametrize(
     ("width", "dtype"),
     [
@@ -198,15 +211,8 @@ def expect_finished(kv, before, weight, freqs, closing, ratio):
     ids=str,
 )
 def test_norm_and_rotation_of_the_closing_rows(device, width, dtype):
-    weight, freqs = (torch.rand(width) + 0.5).to(dtype), rows.random_freqs(300)
-    turns = torch.view_as_complex(freqs.view(-1, 32, 2)).to(device)
-    for ratio, seq_lens, new_lens in [(4, [9, 4, 30], [7, 1, 11]), (128, [256, 5, 128, 0, 132], None)]:
-        before = torch.randn(sum(new_lens or [1] * len(seq_lens)), width).to(dtype)
-        plan = deepseek_v4.compress_plan(ratio, len(before), ints(seq_lens), new_lens and ints(new_lens), device)
-        kv = before.to(device, copy=True)
-        deepseek_v4.compress_fused_norm_rope_inplace(kv, weight.to(device), 1e-6, turns, plan)
-        tokens = planner.new_tokens(seq_lens, new_lens, range(len(seq_lens)))
-        expect_finished(kv, before, weight, freqs, [token for token in tokens if (token[3] + 1) % ratio == 0], ratio)
+    check_finishing(device, width, dtype, 4, [9, 4, 30], [7, 1, 11])
+    check_finishing(device, width, dtype, 128, [256, 5, 128, 0, 132], None)
 
 
 def test_wrong_arguments_are_named(monkeypatch):
@@ -277,3 +283,31 @@ def test_a_step_compiles(monkeypatch, mode, prefill):
 @pytest.mark.parametrize("mode", ["paged-4", "ring-128", "online-128"])
 def test_a_step_replays_at_other_lengths(cuda, monkeypatch, mode, prefill):
     check_at_other_lengths(cuda, monkeypatch, mode, prefill, captured)
+
+
+def check_drawn_steps(device, draw, modes):
+    """Two random steps, of which the second reads the state that the first has left."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        batch = draw.size(1, 12)
+        case = FirstSequences(device, draw.choice(modes), monkeypatch, batch=batch)
+        case.check([draw.choice([draw.size(1, 135), 127]) for _ in range(batch)])
+        case.check(draw.choice([None, draw.sizes(batch, 1, 135)]))
+
+
+@property_of("address_tokens")
+def test_any_addresses(device, draw):
+    check_drawn_steps(device, draw, MODES)
+
+
+@property_of("page_tokens")
+def test_any_pages(device, draw):
+    check_drawn_steps(device, draw, [mode for mode in MODES if "ring" not in mode])
+
+
+@property_of("finish_tokens")
+def test_any_closing_rows(device, draw):
+    ratio, batch, width, dtype = draw.choice([4, 128]), draw.size(1, 40), 64 << draw.randrange(6), draw.floats()
+    new_lens = draw.choice([None, draw.sizes(batch, 1, 150 // batch)])
+    seq_lens = [ratio * draw.randint(1, 2) + draw.choice([0, draw.randrange(new)]) for new in new_lens or [2] * batch]
+    seq_lens = [max(pair) for pair in zip(seq_lens, new_lens or seq_lens, strict=True)]
+    check_finishing(device, width, dtype, ratio, seq_lens, new_lens)

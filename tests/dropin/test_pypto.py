@@ -6,6 +6,7 @@ import torch
 from csakit.dropin import pypto
 from tests.cli.command import on_best_paths
 from tests.core.harness import WILD, Guarded, captured, ints, moved, sanitized
+from tests.core.properties import property_of
 from tests.dropin.blocks import Blocks
 from tests.reference.compare import expect_same
 
@@ -110,3 +111,12 @@ def test_the_call_compiles():
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_the_call_replays_at_other_lengths(cuda, ratio):
     check_at_other_lengths(cuda, ratio, captured)
+
+
+@property_of("compress_blocks")
+def test_any_call(device, draw):
+    ratio, rotate = draw.choice([(4, False), (4, True), (128, False)])
+    starts = [draw.choice([-1, draw.randrange(700), 128 * draw.randint(1, 5) - 1]) for _ in range(draw.size(1, 12))]
+    case = Blocks(device, ratio, rotate, starts, draw.size(1, 4), hidden=8 * draw.size(1, 20))
+    # The body of the registered operator, inside which no call can be watched.
+    case.expect_step(pypto._compress(*case.arguments.values()))

@@ -1,65 +1,18 @@
 """However requests come and go, each one gets what a single call on its own tokens gives."""
 
 import copy
-import random
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import csakit
+from tests.cli.command import on_best_paths
 from tests.core.harness import captured, sanitized
 from tests.layer.cases import SMALL, expect_close, random_hidden, small_layers
-
-
-class Server:
-    """Feeds random tokens to a layer of each kind, and remembers what every request was given and got."""
-
-    def __init__(self, device, tokens=8192, requests=8, **options):
-        self.device, self.layers, self.format = device, small_layers(device), options.get("format", "fp8")
-        self.cache = csakit.PagedCache(self.layers, tokens, requests, **options)
-        self.history = {}
-
-    def run(self, hidden, step):
-        """A row for each token: its input, each layer's output, and its picks."""
-        picks = hidden.new_empty(len(hidden), SMALL.k, dtype=torch.int32)
-        outputs = [layer(hidden, step, picks if layer.ratio == 4 else None) for layer in self.layers]
-        return torch.cat([hidden, *outputs, picks], 1)
-
-    def extend(self, counts):
-        step = self.cache.extend(counts)
-        self.record(counts, self.run(random_hidden(step.tokens, self.device), step))
-
-    def record(self, counts, rows):
-        for request, part in zip(counts, rows.split(list(counts.values())), strict=True):
-            self.history[request] = torch.cat([self.history.get(request, part[:0]), part])
-
-    def fork(self, request):
-        child = self.cache.fork(request)
-        self.history[child] = self.history[request]
-        return child
-
-    def rollback(self, request, tokens):
-        self.cache.rollback(request, tokens)
-        self.history[request] = self.history[request][: self.cache.length(request)]
-
-    def free(self, request):
-        self.verify(request)
-        self.cache.free(request)
-
-    def verify(self, *requests):
-        for request in requests or self.cache.requests:
-            rows = self.history[request]
-            assert self.cache.length(request) == len(rows)
-            alone = csakit.PagedCache(self.layers, len(rows) or 1, 1, format=self.format)
-            wanted = self.run(rows[:, : SMALL.hidden_size], alone.extend({alone.add(): len(rows)}))
-            ours, theirs = (each.split(SMALL.hidden_size, 1) for each in (rows, wanted))
-            # Sums in another order can tip a key's rounding, and with it a pick at rank k.
-            same = (ours[4] == theirs[4]).all(1)
-            assert (~same).sum() <= 1 + len(rows) // 100
-            expect_close(ours[1], theirs[1], "the window-only layer")
-            expect_close(ours[2][same], theirs[2][same], "the ratio-4 layer")
-            expect_close(ours[3], theirs[3], "the ratio-128 layer")
+from tests.layer.checkpoints import HIDDEN, LAYER, every_kind, write
+from tests.layer.server import Server
+from tests.reference.compare import expect_same
 
 
 @pytest.mark.parametrize("format", ["fp8", "bf16", "fp4"])
@@ -83,35 +36,6 @@ def test_ragged_batches(device, long):
     for counts in ({a: long, b: 1, c: 0}, {c: 70, a: 1, b: long}, {b: 1, c: 1, a: 1}, {a: 5, c: 60}, {}, {b: 0}):
         server.extend(counts)
     server.verify()
-
-
-@pytest.mark.parametrize(("seed", "drafts"), [(0, 0), (1, 1), (2, 4), (3, 70)])
-def test_random_traffic(device, seed, drafts):
-    server, chooser = Server(device, 2048, 4, drafts=drafts, context=900), random.Random(seed)
-    cache, longest, refusals = server.cache, {}, 0
-    for _ in range(70):
-        action, live = chooser.random(), cache.requests
-        request = chooser.choice(live) if live else None
-        try:
-            if not live or action < 0.1:
-                server.extend({cache.add(): 0})
-            elif action < 0.2:
-                longest[server.fork(request)] = longest.get(request, 0)
-            elif action < 0.3:
-                server.free(request)
-            elif action < 0.5:
-                room = cache.length(request) - max(longest.get(request, 0) - drafts, 0)
-                server.rollback(request, chooser.choice([room, chooser.randint(0, room)]))
-            else:
-                most = chooser.choice([1, 1, 6, 80, 400])
-                server.extend({each: chooser.randint(1, most) for each in live if chooser.random() < 0.7})
-        except csakit.CacheFullError:
-            refusals += 1
-        longest |= {each: max(longest.get(each, 0), cache.length(each)) for each in cache.requests}
-    for request in cache.requests:
-        server.free(request)
-    assert refusals
-    assert cache.free_tokens == 2048
 
 
 @pytest.mark.parametrize("drafts", [1, 3, 4, 65])
@@ -255,6 +179,29 @@ def test_a_step_never_waits_for_the_gpu(cuda):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(outputs).isfinite().all()
+
+
+@on_best_paths
+def test_torchs_default_device_does_not_matter(device, tmp_path):
+    checkpoint, hidden = write(tmp_path, every_kind()), torch.randn(302, HIDDEN).to(device)
+
+    def serve():
+        layers = [csakit.load_layer(checkpoint, number, device=device) for number in (0, LAYER, 3)]
+        layers.append(csakit.AttentionLayer.seeded(layers[0].config, device=device))
+        cache, results = csakit.PagedCache(layers, 1024, drafts=1), []
+        request = cache.add()
+        for rows, into in zip(hidden.split([300, 1, 1]), (None, cache.reusable_step(1), None), strict=True):
+            step = cache.extend({request: len(rows)}, into)
+            results += [layer(rows, step) for layer in layers]
+            cache.grow(drafts=1 if len(rows) > 1 else 70)
+        request = cache.fork(request)
+        return [*results, *(read(layers[1], request) for read in (cache.window, cache.entries, cache.keys))]
+
+    wanted = serve()
+    with torch.device("meta"):
+        results = serve()
+    for pair in zip(results, wanted, strict=True):
+        expect_same(*pair, "a result")
 
 
 def test_layers_and_cache_can_be_copied_together():

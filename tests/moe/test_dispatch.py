@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import JUNK, Guarded, filled, ints, sanitized, spaced
+from tests.core.properties import property_of
 from tests.reference import experts
 from tests.reference.bounds import Bounds
 from tests.reference.compare import expect_same
@@ -28,22 +29,30 @@ def dispatched(device, hidden, capacity, group_size=32, **options):
     return [buffer[: len(hidden)] for buffer in buffers]
 
 
-@pytest.mark.parametrize(("width", "group_size"), [(4096, 32), sanitized(96, 32), (320, 64), (16384, 128)])
-@pytest.mark.parametrize(("tokens", "count"), [(5, None), (0, None), (9, 4), (9, -1), (3, 2**31 - 1)])
-def test_quantises_and_copies_the_routes(device, width, group_size, tokens, count):
-    hidden, ids = random_hidden(tokens, width), torch.randint(-1, 9, (tokens, 6), dtype=torch.int32)
-    weights, outputs = torch.rand(tokens, 6), [Guarded((9, 6), t, device, gap=1) for t in (torch.float32, torch.int64)]
+def check(device, width, group_size, tokens, count, capacity=9, routes=6):
+    __tracebackhide__ = True
+    hidden, ids = random_hidden(tokens, width), torch.randint(-1, 9, (tokens, routes), dtype=torch.int32)
+    weights = torch.rand(tokens, routes)
+    outputs = [Guarded((capacity, routes), t, device, gap=1) for t in (torch.float32, torch.int64)]
     options = {
         "routes": csakit.Routes(spaced(weights, device, 1, 1), spaced(ids, device, 1, 1)),
         "routes_out": csakit.Routes(*(output.tensor for output in outputs)),
         "count": None if count is None else ints(count).to(device),
     }
-    got = dispatched(device, hidden, 9, group_size, weight_scale=1.5, **options)
     real = tokens if count is None else min(max(count, 0), tokens)
+    hidden[real:] = torch.nan
+    got = dispatched(device, hidden, capacity, group_size, weight_scale=1.5, **options)
     hidden[real:] = 0
     experts.expect_quantized(*got, Bounds.around(hidden), group_size, power_of_two=True)
-    expect_same(outputs[0].read("weights"), torch.cat([weights[:real] * 1.5, torch.zeros(9 - real, 6)]), "weights")
-    expect_same(outputs[1].read("ids"), torch.cat([ids[:real].long(), torch.full((9 - real, 6), -1)]), "ids")
+    spare = torch.ones(capacity - real, routes, dtype=torch.int64)
+    expect_same(outputs[0].read("weights"), torch.cat([weights[:real] * 1.5, spare * 0.0]), "weights")
+    expect_same(outputs[1].read("ids"), torch.cat([ids[:real].long(), -spare]), "ids")
+
+
+@pytest.mark.parametrize(("width", "group_size"), [(4096, 32), sanitized(96, 32), (320, 64), (16384, 128)])
+@pytest.mark.parametrize(("tokens", "count"), [(5, None), (0, None), (9, 4), (9, -1), (3, 2**31 - 1)])
+def test_quantises_and_copies_the_routes(device, width, group_size, tokens, count):
+    check(device, width, group_size, tokens, count)
 
 
 def test_scales_at_the_edges_and_beside_nan_or_infinity(device):
@@ -70,3 +79,11 @@ def test_a_row_has_the_same_bytes_among_more_than_65535(device):
     hidden, source = random_hidden(37, 32), torch.randint(37, (70000,))
     for many, few in zip(dispatched(device, hidden[source], 70000), dispatched(device, hidden, 37), strict=True):
         expect_same(many, few[source], "a buffer")
+
+
+@property_of("prepare_dispatch")
+def test_any_call(device, draw):
+    tokens, group_size = draw.size(0, 600), draw.choice([32, 64, 128])
+    width = group_size * draw.size(1, 200_000 // (tokens + 1) // group_size)
+    count = draw.choice([None, draw.randint(-1, tokens + 1)])
+    check(device, width, group_size, tokens, count, tokens + draw.size(1, 300), draw.size(1, 12))

@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import WILD, Guarded, captured, ints, sanitized, spaced
+from tests.core.properties import property_of
 from tests.reference import experts
 from tests.reference.compare import expect_same, expect_within
 
@@ -106,3 +107,24 @@ def test_what_is_guessed_before_the_previous_kernel_ends_is_not_trusted(cuda):
     captured(lambda: got.extend(chain(lambda: None)))()
     for index, pair in enumerate(zip(got, wanted, strict=True)):
         expect_same(*pair, f"result {index % 3} of round {index // 3}")
+
+
+@property_of("hash_route")
+def test_any_routing(device, draw):
+    tokens, count, routed = draw.size(1, 2000), draw.size(1, 400), draw.size(1, 32)
+    table = torch.randint(-1, count + 1, (draw.size(1, 200), routed), dtype=torch.int32)
+    token_ids = draw.indices(torch.randint(-1, len(table) + 1, (tokens,)))
+    logits = torch.randn(tokens, count) * draw.choice([1, 8, 60])
+    listed = table[token_ids.clamp(0, len(table) - 1)].long().clamp(0, count - 1)
+    logits[:, 1:][torch.ones(tokens, count, dtype=torch.bool).scatter(1, listed, False)[:, 1:]] = torch.nan
+    options = {"shared_experts": draw.size(0, 32 - routed), "epsilon": draw.choice([0.0, 1e-20])}
+    check(device, logits, token_ids, table, **options, shared_weight=0.25)
+
+
+@property_of("mask_routes")
+def test_any_mask(device, draw):
+    wanted = torch.randint(256, (draw.size(0, 3000), draw.size(1, 40)), dtype=torch.int32)
+    ids, count = wanted.to(device, copy=True), draw.randint(-1, len(wanted) + 1)
+    csakit.mask_routes(ids, draw.choice([count, draw.indices(count).to(device)]))
+    wanted[max(count, 0) :] = -1
+    expect_same(ids, wanted, "ids")

@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import JUNK, WILD, Guarded, filled, ints, sanitized, spaced
+from tests.core.properties import property_of
 from tests.reference import experts
 from tests.reference.compare import expect_same, expect_within
 
@@ -119,3 +120,20 @@ def test_a_row_has_the_same_bytes_among_more_than_65535(device):
 def test_no_rows(device, shape):
     rows, scales = torch.zeros(shape, dtype=torch.bfloat16, device=device), torch.zeros(*shape[:-1], 1, device=device)
     assert csakit.swiglu(rows, scales=scales).shape == (*shape[:-1], 128)
+
+
+@property_of("swiglu")
+def test_any_call(device, draw):
+    count, group_size = draw.choice([1, draw.size(1, 300)]), draw.choice([8, 32, 64, 128])
+    capacity = draw.size(1, 600 // count)
+    width = group_size * draw.size(1, 200_000 // count // capacity // group_size)
+    rows = random_rows(count, capacity, 2 * width)
+    activation = {"limit": draw.choice([None, 10.0, 0.3]), "interleaved": draw.flip(0.3)}
+    if group_size == 8:
+        wanted = experts.swiglu(rows.flatten(0, 1), **activation).rounded(torch.bfloat16)
+        expect_within(csakit.swiglu(rows.to(device), **activation).flatten(0, 1), wanted, "out [row, column]")
+        return
+    counts = draw.indices([1, *torch.randint(-1, capacity + 2, (count - 1,))]) if draw.flip() else None
+    if counts is not None:
+        rows[torch.arange(capacity) >= counts[:, None]] = torch.nan
+    check_quantized(device, rows, draw.choice(SCALE_KINDS), counts, group_size, draw.flip(), **activation)

@@ -6,6 +6,10 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHOWN = 6
 
 
+def bits(tensor):
+    return tensor.view(_BITS[tensor.element_size()])
+
+
 def expect_none(wrong, what, describe):
     """Fails if any of the mask is set, with its extent along each axis and `describe(index)` of some elements."""
     __tracebackhide__ = True
@@ -28,9 +32,8 @@ def expect_same(got, wanted, what):
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), (
         f"{what}: got {got.dtype} {list(got.shape)}, wanted {wanted.dtype} {list(wanted.shape)}"
     )
-    bits = _BITS[got.element_size()]
-    if not torch.equal(got.view(bits), wanted.view(bits)):
-        wrong = got.view(bits) != wanted.view(bits)
+    if not torch.equal(bits(got), bits(wanted)):
+        wrong = bits(got) != bits(wanted)
         expect_none(wrong, what, lambda at: f"got {got[at].item()!r}, wanted {wanted[at].item()!r}")
 
 

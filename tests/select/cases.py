@@ -79,6 +79,18 @@ class Scoring:
         self.keys[torch.ones(count, dtype=torch.bool).index_fill(0, used, False)] = POISON
         self.layout = Layout(format, 128, page_size)
 
+    @classmethod
+    def drawn(cls, draw, keys):
+        """Any call of at most about that many keys in all rows."""
+        each, batch = draw.size(1, 40), draw.size(1, 20)
+        rows = each * batch
+        requests = draw.choice([each, sorted(draw.choices(range(batch), k=rows)), draw.choices(range(batch), k=rows)])
+        longest = draw.size(max(keys // rows // 30, 1), max(keys // rows, 1))
+        lengths = [draw.choice([longest - n, n]) for n in draw.sizes(rows, 0, longest)]
+        options = {"heads": draw.choice([64, draw.size(1, 64)]), "page_size": draw.choice([16, 32, 64, 64, 256, None])}
+        capacity = draw.size(0, 4 * longest)
+        return cls(draw.choice(list(CODE_DTYPES)), lengths, requests, **options, capacity=capacity, exact=True)
+
     @property
     def width(self):
         return len(self.keys) if self.table is None else self.table.shape[1] * self.page_size

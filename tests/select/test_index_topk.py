@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import COUNTER_BYTES, WILD, Guarded, Workspace, captured, ints, sanitized
+from tests.core.properties import property_of
 from tests.reference import indexer
 from tests.reference.compare import expect_same
 from tests.select.cases import Scoring, every_format
@@ -147,3 +148,11 @@ def test_graph_replays_at_other_lengths(cuda, rows):
         replay()
         expect_same(out, wanted_picks(case, arguments, 512)[0], f"indices of lengths {lengths} [row, column]")
     workspace.expect_clean()
+
+
+@property_of("index_topk")
+def test_any_call(device, draw):
+    case = Scoring.drawn(draw, 60_000)
+    options = {"max_length": draw.size(1, case.width)} if draw.flip(0.3) else {}
+    k = draw.size(1, draw.choice([4096, min(int(case.lengths.max()) + 1, 4096)]))
+    check(device, case, k, [draw.choice([None, draw.size(1, len(case.lengths))])], **options)

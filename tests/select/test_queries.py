@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import WILD, ints, spaced
+from tests.core.properties import property_of
 from tests.reference import indexer
 from tests.reference.bounds import Bounds
 from tests.reference.cache import Layout
@@ -79,3 +80,12 @@ def test_a_token_has_the_same_bytes_among_more_than_65535(device):
     many = csakit.prepare_queries(*(tensor[source].to(device) for tensor in inputs), freqs, format="fp4")
     for name, got, wanted in zip(few._fields, many, few, strict=True):
         expect_same(got, wanted.cpu()[source], name)
+
+
+@property_of("prepare_queries")
+def test_any_call(device, draw):
+    heads = draw.choice([64, draw.size(1, 130)])
+    tokens = draw.size(1, 3000 // heads)
+    raw = (torch.randn(tokens, heads, 128) * 10 ** (5 * torch.rand(tokens, heads, 1) - 3)).to(draw.floats())
+    positions, format = draw.indices(torch.randint(-2, 52, (tokens,))), draw.choice(["fp8", "fp4", "bf16"])
+    check(device, raw, positions, format, weight_scale=draw.choice([None, 0.25]), hadamard=draw.flip(0.7))

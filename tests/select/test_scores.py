@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import csakit
 from tests.core.harness import JUNK, WILD, captured, filled, ints, past_4_gib, sanitized
+from tests.core.properties import property_of
 from tests.reference.compare import expect_same
-from tests.select.cases import CODE_DTYPES, Scoring, every_format
+from tests.select.cases import Scoring, every_format
 
 EDGES = [0, 1, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 511, 513, 1025, -3]
 both_layouts = pytest.mark.parametrize("page_size", [64, None], ids=["paged", "contiguous"])
@@ -164,18 +163,6 @@ def test_a_row_has_the_same_bytes_in_any_batch(device, format, heads):
         expect_same(scores(rows), together[rows], f"rows {rows} apart from the rest [row, key]")
 
 
-@given(
-    format=st.sampled_from(list(CODE_DTYPES)),
-    rows=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 600)), min_size=1, max_size=12),
-    heads=st.integers(1, 64),
-    page_size=st.sampled_from([16, 64, 256, None]),
-)
-def test_any_shape(device, format, rows, heads, page_size):
-    torch.manual_seed(heads)
-    requests, lengths = zip(*rows, strict=True)
-    Scoring(format, lengths, requests, heads=heads, page_size=page_size, exact=True).check(device)
-
-
 @every_format
 def test_graph_replays_at_other_lengths(cuda, format):
     case = Scoring(format, [3000] * 6, 2, exact=True)
@@ -189,3 +176,9 @@ def test_graph_replays_at_other_lengths(cuda, format):
         out.copy_(filled(out.shape, torch.float32, JUNK))
         replay()
         case.expect_scores(out, cuda)
+
+
+@property_of("index_scores")
+def test_any_call(device, draw):
+    case = Scoring.drawn(draw, 20_000)
+    case.check(device, draw.size(1, case.width + 9) if draw.flip(0.3) else None)

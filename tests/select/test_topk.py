@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import csakit
 from tests.core.harness import (
@@ -18,6 +16,7 @@ from tests.core.harness import (
     sanitized,
     spaced,
 )
+from tests.core.properties import property_of
 from tests.reference import indexer
 from tests.reference.compare import expect_same
 from tests.select.distributions import DISTRIBUTIONS
@@ -209,19 +208,6 @@ def test_no_rows_or_no_scores(device, shape):
     expect_same(got, torch.full((shape[0], 4), -1, dtype=torch.int32), "picks")
 
 
-@given(
-    names=st.lists(st.sampled_from(list(DISTRIBUTIONS)), min_size=1, max_size=4),
-    width=st.integers(1, 20000),
-    k=st.integers(1, 4096),
-    before=st.integers(0, 7),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
-)
-def test_any_shape(device, names, width, k, before, dtype):
-    torch.manual_seed(width)
-    scores = torch.stack([DISTRIBUTIONS[name](width, k) for name in names]).to(dtype)
-    check(device, scores, k, width - torch.randint(width // 4 + 1, (len(names),)), before=before)
-
-
 @pytest.mark.parametrize("rows", [2, 40])
 def test_graph_replays_at_other_lengths(cuda, rows):
     scores = torch.randn(rows, 70000)
@@ -233,3 +219,22 @@ def test_graph_replays_at_other_lengths(cuda, rows):
         lengths.copy_(wanted)
         replay()
         expect_same(out, indexer.topk(scores, 512, wanted), f"picks of lengths {wanted.tolist()}")
+
+
+@property_of("topk")
+def test_any_call(device, draw):
+    rows, k = draw.size(1, 300), draw.size(1, 4096)
+    width = draw.size(1, 600_000 // rows)
+    kinds = [DISTRIBUTIONS[name](width, k) for name in draw.sample(list(DISTRIBUTIONS), 3)]
+    scores = torch.stack(draw.choices(kinds, k=rows)).to(draw.choice([torch.float32, torch.bfloat16]))
+    lengths = draw.indices([draw.choice([width + 2 - n, n - 1]) for n in draw.sizes(rows, 0, width + 2)])
+    options = {"starts": draw.indices(draw.sizes(rows, 0, width + 1)) - 1} if draw.flip(0.3) else {}
+    if draw.flip(0.3):
+        options.update(pool=draw.size(1, 8), seq_lens=draw.choice([None, draw.indices(draw.sizes(rows, 0, 99))]))
+    if draw.flip():
+        size = 1 << draw.randrange(9)
+        table = shuffled_table(3, draw.size(1, width * options.get("pool", 1) // size + 2)) - 2
+        options.update(page_table=table, page_size=size, requests=draw.indices(torch.randint(-1, 4, (rows,))))
+    elif draw.flip():
+        options["offsets"] = draw.indices(draw.sizes(rows, 0, 1 << 30))
+    check(device, scores, k, lengths if options or draw.flip(0.8) else None, **options)

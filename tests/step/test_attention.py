@@ -6,6 +6,7 @@ import torch
 import csakit
 from tests.attend.cases import random_entries
 from tests.core.harness import Workspace, captured, sanitized
+from tests.core.properties import property_of
 from tests.reference.cache import Layout
 from tests.reference.compare import expect_same
 from tests.step.cases import SelectingLayer
@@ -21,8 +22,8 @@ def filled_cache(pages, format, page_size):
 
 
 class AttendingLayer(SelectingLayer):
-    def __init__(self, device, lengths, format="fp8"):
-        super().__init__(device, lengths, 9, k=64, heads=16, main=(format, 512), norm_gain=2.0)
+    def __init__(self, device, lengths, format="fp8", **options):
+        super().__init__(device, lengths, 9, **{"k": 64, "heads": 16} | options, main=(format, 512), norm_gain=2.0)
         main = self.compressors[0]
         main.cache.tensor.copy_(filled_cache(len(main.cache_before), format, 64))
         main.remember()
@@ -51,6 +52,7 @@ class AttendingLayer(SelectingLayer):
         expect_same(self.window, window_before, "the window cache")
         compressed = csakit.Entries(self.compressors[0].cache.tensor, picks, format=self.format)
         options = {"normalize": True, "rotate": True, "unrotate": True, "sink": given.sink, "requests": plan.requests}
+        options["batch_invariant"] = self.config.batch_invariant
         wanted = csakit.sparse_attention(given.queries, given.window, compressed, **options, **rotary)
         assert wanted.isfinite().all()
         expect_same(given.output, wanted, "the output")
@@ -86,3 +88,21 @@ def test_in_a_graph(cuda, batch):
     captured(lambda: layer.decode_step(step, outputs, workspace, planned, attention=attention))()
     layer.finish(step)
     layer.expect_attended(plan, attention, before, outputs[0].tensor)
+
+
+@property_of("decode_step")
+def test_any_call(device, draw):
+    batch, format = draw.size(1, 70 if device.type == "cuda" else 12), draw.choice(["fp8", "fp8", "bf16"])
+    longest = draw.size(100, (80_000 if device.type == "cuda" else 16_000) // batch)
+    lengths = [draw.choice([longest - n, n]) | draw.choice([0, 3]) for n in draw.sizes(batch, 0, longest)]
+    options = {"k": draw.size(1, 1024), "heads": draw.choice([64, draw.size(1, 64)]), "hadamard": draw.flip(0.8)}
+    options.update(hidden=draw.choice([0, *(8 * n for n in draw.sizes(3, 1, 70))]), batch_invariant=draw.flip(0.2))
+    layer = AttendingLayer(device, lengths, format, index=(draw.choice(["fp8", "fp4", "bf16"]), 128), **options)
+    step = layer.begin(None if draw.flip(0.7) else draw.sizes(batch, 1, 9))
+    plan, outputs, before = layer.plan(step), layer.outputs(step), layer.window.clone()
+    attention = layer.attention(plan, draw.choice([64, draw.size(1, 128)])) if draw.flip(0.7) else None
+    layer.decode_step(step, outputs, attention=attention)
+    layer.finish(step)
+    layer.expect_picks(step, outputs)
+    if attention:
+        layer.expect_attended(plan, attention, before, outputs[0].tensor)

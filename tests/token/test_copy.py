@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import captured, ints, past_4_gib
+from tests.core.properties import property_of
 from tests.reference.compare import expect_same
 from tests.token.caches import Caches, places
 
@@ -49,3 +50,15 @@ def test_no_entries(device):
     caches, none = Caches(2, 64, 64, device), ints([])
     csakit.copy_entries(caches.addresses, caches.addresses, none.to(device), none.to(device))
     caches.expect_copied(caches, none, none)
+
+
+@property_of("copy_entries")
+def test_any_call(device, draw):
+    layers, page_size, flat = draw.size(1, 9), 1 << draw.randrange(9), draw.flip()
+    sources = Caches(layers, 512, page_size, device, host=draw.flip(0.3))
+    targets = Caches(layers, 512, None if flat else page_size, device, host=draw.flip(0.3))
+    count = draw.size(0, 512)
+    here, there = draw.indices(torch.randint(-9, 512, (count,))), draw.indices(torch.randperm(521)[:count] - 9)
+    options = {"page_size": page_size, "flat_targets": flat, "max_blocks": draw.size(0, 200)}
+    csakit.copy_entries(sources.addresses, targets.addresses, here.to(device), there.to(device), **options)
+    targets.expect_copied(sources, here, there)

@@ -5,6 +5,7 @@ import torch
 
 import csakit
 from tests.core.harness import WILD, Guarded, ints, past_4_gib, sanitized, spaced
+from tests.core.properties import property_of
 from tests.reference import numbers, tokens
 from tests.reference.compare import expect_same, expect_within
 from tests.reference.rows import random_freqs
@@ -117,3 +118,22 @@ def test_no_heads_need_no_table(device, shape):
     heads, positions = torch.zeros(shape, device=device), torch.zeros(shape[0], dtype=torch.int32, device=device)
     csakit.rope(heads, positions, torch.zeros(0, 64, device=device))
     assert csakit.norm_rope(heads, positions, torch.zeros(0, 64, device=device)).shape == shape
+
+
+@property_of("rope")
+def test_any_rope(device, draw):
+    count, width, dtype, inverse = draw.size(1, 300), 64 + draw.size(0, 500), draw.floats(), draw.flip()
+    given = {name: random_heads(count, draw.size(1, 900 // count), width, dtype) for name in "qk"[: draw.randint(1, 2)]}
+    positions, freqs = draw.indices(torch.randint(-2, 52, (count,))), random_freqs(50)
+    copies = {name: heads.to(device, copy=True) for name, heads in given.items()}
+    csakit.rope(positions=positions.to(device), freqs=freqs.to(device), inverse=inverse, **copies)
+    for name, heads in given.items():
+        expect_within(copies[name].flatten(0, 1), tokens.rope(heads, freqs, positions, inverse), name)
+
+
+@property_of("norm_rope")
+def test_any_norm(device, draw):
+    count, width = draw.size(1, 300), draw.choice([512, 64 * draw.size(1, 40)])
+    heads = random_heads(count, draw.size(1, max(400_000 // count // width, 1)), width, draw.floats())
+    weight, eps = draw.choice([None, torch.randn(width).to(draw.floats())]), draw.choice([1e-6, 1e-6, 0.5, None])
+    check_norm(device, heads, draw.indices(torch.randint(-2, 52, (count,))), weight, eps, in_place=draw.flip())

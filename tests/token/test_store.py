@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import csakit
-from tests.core.harness import JUNK, WILD, Guarded, filled, ints, moved, spaced
+from tests.attend.cases import random_entries
+from tests.core.harness import JUNK, POISON, WILD, Guarded, filled, ints, moved, spaced
+from tests.core.properties import property_of
 from tests.reference import tokens
 from tests.reference.cache import KINDS, Layout
 from tests.reference.compare import expect_same
@@ -124,3 +126,32 @@ def test_loading_decodes_every_code(device, dtype, page_size):
 
 def test_no_rows(device):
     assert stored(device, Layout("fp8", 512), torch.zeros(0, 512), ints([])).numel() == 0
+
+
+@property_of("store_entries")
+def test_any_store(device, draw):
+    layout, count = Layout(*draw.choice(KINDS), 1 << draw.randrange(9)), draw.size(1, 700)
+    pages, rows = count // layout.page_size + 1, random_rows(count, layout.width, draw.floats())
+    locations = draw.indices(torch.randperm(pages * layout.page_size + 4)[:count] - 2)
+    locations[0] = draw.choice(sorted(set(range(count)) - set(locations[1:].tolist())))
+    held = (locations >= 0) & (locations < pages * layout.page_size)
+    rows[~held] = torch.nan
+    options = {"weight": torch.randn(layout.width).to(draw.floats())} if draw.flip() else {}
+    if draw.flip():
+        options.update(freqs=random_freqs(50), positions=draw.indices(torch.randint(-2, 52, (count,))))
+    entries = stored(device, layout, rows, locations, pages, **options)
+    layout.expect_coded(entries, tokens.entries(rows, **options).through(lambda end: end[held]), "entries")
+
+
+@property_of("load_entries")
+def test_any_load(device, draw):
+    layout, pages = Layout("fp8", 512, 1 << draw.randrange(9)), draw.size(1, 9)
+    locations = draw.indices([0, *torch.randint(-2, pages * layout.page_size + 2, (draw.size(0, 700),))])
+    held = (locations >= 0) & (locations < pages * layout.page_size)
+    cache, used = filled((pages, layout.page_bytes), torch.uint8, POISON), locations[held].unique()
+    cache[layout.places(used)] = random_entries(len(used), "fp8")
+    wanted = torch.zeros(len(locations), 512, dtype=draw.floats())
+    wanted[held] = layout.values(cache[layout.places(locations[held])]).to(wanted.dtype)
+    out = torch.full_like(wanted, torch.nan, device=device)
+    csakit.load_entries(cache.to(device), locations.to(device), page_size=layout.page_size, out=out)
+    expect_same(out, wanted, "rows")
