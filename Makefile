@@ -62,6 +62,8 @@ cmake -G Ninja -S examples/cpp -B $(1)/example -DCMAKE_PREFIX_PATH=$(CURDIR)/$(1
 cmake --build $(1)/example
 endef
 
+# Under the name that Python's build gives the compiler, so that ccache serves both.
+example: export CXX := $(CXX)
 example: .venv/group-build
 	$(call build_example,build/library)
 	build/library/example/needle

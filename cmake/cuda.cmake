@@ -21,6 +21,10 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  message(FATAL_ERROR "The CUDA paths need CMake 3.25.2 or later (pip install cmake); or pass -DCSAKIT_CUDA=OFF")
+endif()
+
 # The nvcc from PyPI searches lib64 but ships lib.
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH cuda_bin)
 string(APPEND CMAKE_CUDA_FLAGS " -L${cuda_bin}/../lib")
