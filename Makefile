@@ -103,10 +103,11 @@ format: .venv/group-lint
 	clang-format -i $(CXX_FILES)
 
 # A folder to copy to a GPU host, where `sh test.sh` runs the suite. The portable path is PTX only, so that a Hopper
-# GPU really runs its Ampere branches.
+# GPU really runs its Ampere branches, or with PTX=89 those of Ada and Blackwell.
+gpu-kit: PTX := 80
 gpu-kit: .venv/group-build $(NVCC)
 	rm -rf dist/gpu-kit
-	CSAKIT_CUDA=ON CSAKIT_PORTABLE_ARCHITECTURES=80-virtual uv build --quiet --wheel --no-build-isolation \
+	CSAKIT_CUDA=ON CSAKIT_PORTABLE_ARCHITECTURES=$(PTX)-virtual uv build --quiet --wheel --no-build-isolation \
 	  --python $(BIN)/python -C build-dir=build/gpu-kit --out-dir dist/gpu-kit
 	pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest dist/gpu-kit apache-tvm-ffi==0.1.11
 	cp -r tests docs README.md pyproject.toml tools/test.sh tools/time_transformers.py dist/gpu-kit

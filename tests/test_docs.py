@@ -5,22 +5,15 @@ import os
 import re
 import subprocess
 from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
 import torch
 
 import csakit
-
-ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+from tests.manual import PAGES, ROOT, blocks
 
 # A kit for a GPU host has the pages, but not the sources.
 in_a_checkout = pytest.mark.skipif(not (ROOT / "include").exists(), reason="not a checkout")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])

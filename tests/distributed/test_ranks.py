@@ -11,16 +11,16 @@ import torch
 from csakit import Entries, Queries, new_cache
 from csakit.integrations.distributed import Shards, SplitRows, sharded_attention, sharded_topk
 from tests.distributed.worker import CHECKS
+from tests.manual import blocks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def launch(ranks, backend, device):
+def run_ranks(ranks, *program, **variables):
     __tracebackhide__ = True
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", "tests.distributed.worker", backend, str(device)]
-    environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *program]
+    environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, **pipes) as torchrun:
         try:
@@ -29,12 +29,24 @@ def launch(ranks, backend, device):
             torchrun.terminate()  # Unlike a kill, this lets it stop its workers.
             pytest.fail(f"the ranks hang:\n{torchrun.communicate()[0]}")
     assert torchrun.returncode == 0, output
+    return output
+
+
+def launch(ranks, backend, device):
+    __tracebackhide__ = True
+    output = run_ranks(ranks, "-m", "tests.distributed.worker", backend, str(device))
     assert all(f"rank {rank} passed {len(CHECKS)} checks" in output for rank in range(ranks)), output
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_gloo(ranks):
     launch(ranks, "gloo", "cpu")
+
+
+def test_the_manuals_examples_on_two_ranks(tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("".join(blocks("distributed.md", "python")) + "print(f'one of {shards.size}')")
+    assert run_ranks(2, script, CUDA_VISIBLE_DEVICES="").count("one of 2") == 2
 
 
 @pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
