@@ -1,7 +1,6 @@
 """`csakit run`."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import StrEnum
@@ -11,16 +10,16 @@ from typing import Annotated, Any
 import torch
 import typer
 from rich.progress import Progress
-from rich.text import Text
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from csakit.cli.check import Check
 from csakit.cli.devices import DeviceOption, choose_device, describe
 from csakit.cli.hidden import Hidden, SeededHidden, StoredHidden
-from csakit.cli.job import Job, Phase
+from csakit.cli.job import Job
 from csakit.cli.output import console, replacing, require_writable
 from csakit.cli.plot import PicksPlot, require_plottable
+from csakit.cli.report import KINDS, layer_report, rates_of, show
 from csakit.layer.attention import AttentionLayer
 from csakit.layer.checkpoint import load_layer
 from csakit.layer.config import MODELS, RATIOS, SELECTING_RATIO, ModelConfig
@@ -28,7 +27,6 @@ from csakit.layer.files import tensor_files
 from csakit.ops.library import backend
 
 _DEFAULT_CONTEXT = {"cpu": 2560, "cuda": 131072}
-_KINDS = {0: "window only", 4: "ratio 4", 128: "ratio 128"}
 
 
 class Model(StrEnum):
@@ -104,10 +102,10 @@ def run(
         shapes, ratios, layers = loaded.config, [loaded.ratio], iter([loaded])
         weights = f"layer {layer_number} of {checkpoint}"
         if ratio not in (None, loaded.ratio):
-            raise ValueError(f"--ratio is {ratio}, but {weights} is {_KINDS[loaded.ratio]}")
+            raise ValueError(f"--ratio is {ratio}, but {weights} is {KINDS[loaded.ratio]}")
     if plot_file is not None and SELECTING_RATIO not in ratios:
         raise ValueError(
-            f"--plot needs a layer of ratio 4, since only those select, but this one is {_KINDS[ratios[0]]}"
+            f"--plot needs a layer of ratio 4, since only those select, but this one is {KINDS[ratios[0]]}"
         )
     hidden = _hidden(shapes, input_file, batch, context, device)
 
@@ -132,7 +130,7 @@ def run(
         "keys": keys.value,
         "batch": hidden.batch,
         "context": hidden.tokens,
-        **_rates(prefilled, decoded),
+        **rates_of(prefilled, decoded),
         "cache_bytes": sum(each["cache_bytes"] for each in runs),
         "layers": runs,
         "output": str(output_file) if output_file and verified else None,
@@ -141,7 +139,7 @@ def run(
     if as_json:
         print(json.dumps(report))
     else:
-        _show(report)
+        show(report)
     raise typer.Exit(0 if verified else 1)
 
 
@@ -180,7 +178,7 @@ def _hidden(
 
 
 def _perform(job: Job, plot: PicksPlot | None) -> dict[str, Any]:
-    check, terminal, kind = Check(job), console(stderr=True), _KINDS[job.layer.ratio]
+    check, terminal, kind = Check(job), console(stderr=True), KINDS[job.layer.ratio]
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as progress:
         task = progress.add_task(f"{kind}: prefill", total=job.hidden.tokens)
         for chunk in job.chunks():
@@ -190,27 +188,7 @@ def _perform(job: Job, plot: PicksPlot | None) -> dict[str, Any]:
             done = chunk.start + chunk.hidden.shape[1]
             progress.update(task, completed=done, description=f"{kind}: {'prefill' if done < job.prompt else 'decode'}")
         progress.update(task, description=f"{kind}: check")
-        findings = check.findings()
-    return {
-        "ratio": job.layer.ratio,
-        "verified": all(finding.passed for finding in findings.values()),
-        **_rates([job.prefill], [job.decode]),
-        "cache_bytes": job.cache.nbytes,
-        "sampled_tokens": len(check.samples),
-        "checks": {
-            name: {"passed": passed, "error": error if math.isfinite(error) else None}
-            for name, (passed, error) in findings.items()
-        },
-    }
-
-
-def _rates(prefilled: list[Phase], decoded: list[Phase]) -> dict[str, float | None]:
-    """Of the same tokens through all these layers."""
-    rates: dict[str, float | None] = {}
-    for name, phases in (("prefill", prefilled), ("decode", decoded)):
-        tokens = rates[f"{name}_tokens"] = phases[0].tokens
-        rates[f"{name}_tokens_per_second"] = tokens / sum(phase.seconds for phase in phases) if tokens else None
-    return rates
+        return layer_report(job, check)
 
 
 def _results(job: Job, with_entries: bool) -> dict[str, torch.Tensor]:
@@ -234,32 +212,3 @@ def _write(
                 plot.save(drafts.enter_context(replacing(path)), path.suffix)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"cannot write {path}: {error}") from error
-
-
-def _show(report: dict[str, Any]) -> None:
-    out = console()
-
-    def line(label: str, text: str, style: str = "") -> None:
-        out.print(Text.assemble((f"{label:<9}", "bold"), (text, style)))
-
-    line("Model", "{weights}: hidden size {hidden_size}, {heads} heads, k = {k}".format(**report))
-    line("Path", "{backend} on {device} ({device_name})".format(**report))
-    line("Context", "{batch:,} x {context:,} tokens".format(**report))
-    for layer in report["layers"]:
-        out.print()
-        line("Layer", _KINDS[layer["ratio"]])
-        for phase in ("prefill", "decode"):
-            if tokens := layer[f"{phase}_tokens"]:
-                line(phase.title(), f"{tokens:,} tokens at {layer[f'{phase}_tokens_per_second']:,.0f} tokens/s")
-        keys = f" and {report['keys']} keys" if layer["ratio"] == SELECTING_RATIO else ""
-        line("Cache", f"{layer['cache_bytes'] / 2**20:,.2f} MiB, with fp8 entries{keys}")
-        verdict, style = ("passed", "green") if layer["verified"] else ("FAILED", "red")
-        line("Check", f"{verdict} on {layer['sampled_tokens']} sampled tokens", style)
-        for name, finding in layer["checks"].items():
-            error = "not finite" if finding["error"] is None else f"{finding['error']:.2%}"
-            measure = f"{error} differ from the reference's" if name == "picks" else f"error {error}"
-            verdict, style = ("ok", "") if finding["passed"] else ("WRONG", "red")
-            line("", f"{name:<13}{verdict:<7}{measure}", style)
-    for name in ("output", "plot"):
-        if report[name]:
-            line(name.title(), report[name])

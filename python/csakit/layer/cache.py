@@ -8,7 +8,8 @@ import torch
 
 from csakit.layer.codes import read_pages
 from csakit.layer.ledger import PAGE_TOKENS, Ledger, pages_for
-from csakit.layer.step import Staging, Step
+from csakit.layer.staging import Staging
+from csakit.layer.step import Step
 from csakit.layer.storage import WINDOW_PAGE, Capacity, Layer, Storage
 from csakit.ops.formats import Format
 from csakit.ops.library import Device, backends

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from csakit.ops.select import MAX_TOPK
+from csakit.ops.select import MAX_INDEX_HEADS, MAX_TOPK
 
 RATIOS = (0, 4, 128)
 """The kinds of layer, by the tokens in a compressed entry. Zero stands for a layer with only a window."""
 SELECTING_RATIO = 4
 MAX_HEADS = 128
-MAX_INDEX_HEADS = 64
 ENTRY_WIDTH = 512
 INDEX_WIDTH = 128
 ROTARY_WIDTH = 64

@@ -7,7 +7,7 @@ import torch
 from csakit.ops.formats import Format, as_table
 from csakit.ops.library import native
 
-MAX_HEADS = 64
+MAX_INDEX_HEADS = 64
 MAX_TOPK = 4096
 MAX_LENGTH = 1 << 30
 

@@ -6,7 +6,7 @@ import torch
 
 from csakit.integrations.sglang.calls import Call
 from csakit.integrations.sglang.hook import Stock, refuse_if, step_of
-from csakit.ops.select import MAX_HEADS, MAX_TOPK, Queries, index_topk
+from csakit.ops.select import MAX_INDEX_HEADS, MAX_TOPK, Queries, index_topk
 
 
 def details(call: Call, /, self: Stock, forward_batch: Stock, **_: object) -> Call:
@@ -35,7 +35,7 @@ def forward_c4_indexer(
     rows = min(len(x), len(q_lora), len(core.positions))
     per_row = paging.compressed_seq_lens, paging.page_table, picks, picks if raw_picks is None else raw_picks
     refuse_if(any(len(tensor) < rows for tensor in per_row), "metadata with fewer rows than the queries")
-    refuse_if(c4_indexer.n_local_heads > MAX_HEADS or picks.shape[1] > MAX_TOPK, "so many heads or picks")
+    refuse_if(c4_indexer.n_local_heads > MAX_INDEX_HEADS or picks.shape[1] > MAX_TOPK, "so many heads or picks")
     refuse_if(c4_indexer.use_fp4_indexer, "the FP4 indexer")
     refuse_if(self.hisparse_coordinator is not None, "HiSparse")
     refuse_if(not self.dsa_topk_backend.is_sgl_kernel(), "a top-k backend that the user chose")
