@@ -5,7 +5,8 @@ import torch
 
 from csakit.bench import cases, inputs, measure, peer_torch, rows, timing
 from csakit.bench.limits import H100
-from tests.cli.command import assert_refused, command, on_best_paths
+from tests.cli.command import assert_refused, command
+from tests.core.harness import on_best_paths
 
 CPU = torch.device("cpu")
 SMALL = [

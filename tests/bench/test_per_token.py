@@ -6,7 +6,7 @@ import torch
 from csakit.bench import measure, peer_torch, rows, timing
 from csakit.bench.limits import H100
 from csakit.bench.per_token import KINDS
-from tests.cli.command import on_best_paths
+from tests.core.harness import on_best_paths
 
 CPU = torch.device("cpu")
 

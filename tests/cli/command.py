@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-import csakit
 from csakit.cli import main
-
-on_best_paths = pytest.mark.parametrize("device", [csakit.backends("cpu")[-1], "sm80", "sm90"], indirect=True)
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import csakit
 from csakit.cli.plot import PicksPlot
 from csakit.layer import core
-from tests.cli.command import assert_refused, command, on_best_paths
+from tests.cli.command import assert_refused, command
+from tests.core.harness import on_best_paths
 from tests.layer.cases import expect_close
 from tests.layer.checkpoints import HIDDEN, LAYER, K, every_kind, named, random_weights, write
 

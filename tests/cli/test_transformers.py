@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.cli.command import command, on_best_paths
+from tests.cli.command import command
+from tests.core.harness import on_best_paths
 
 transformers = pytest.importorskip("transformers")
 

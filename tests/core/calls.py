@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -185,6 +186,7 @@ _MAKERS = {
     "prepare_dispatch": _dispatch,
 }
 CALLS = list(_MAKERS)
+every_call = pytest.mark.parametrize("name", CALLS)
 
 
 def record(name, device):

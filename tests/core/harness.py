@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import csakit
 from tests.reference.compare import expect_none, expect_same
 
 JUNK = 0xA5
@@ -11,6 +12,9 @@ POISON = 0xFF
 COUNTER_BYTES = 4096
 WILD = [-(2**31), -70000, -1, 2**20, 2**24 + 1, 2**30, 2**31 - 1]
 """int32 values that no test's tensors reach."""
+
+on_best_paths = pytest.mark.parametrize("device", [csakit.backends("cpu")[-1], "sm80", "sm90"], indirect=True)
+"""For a test to which a CPU's other instruction sets add nothing."""
 
 
 def sanitized(*values, **options):
@@ -78,6 +82,12 @@ class Workspace:
         __tracebackhide__ = True
         expect_same(self._whole[:COUNTER_BYTES], filled([COUNTER_BYTES], torch.uint8, 0), "the workspace's counters")
         expect_same(self._whole[-self._GUARD :], filled([self._GUARD], torch.uint8, POISON), "past the workspace")
+
+
+def compiled(call):
+    """`call`, traced afresh as one graph."""
+    torch.compiler.reset()
+    return torch.compile(call, fullgraph=True, backend="aot_eager")
 
 
 def captured(call):

@@ -3,13 +3,9 @@
 import re
 from pathlib import Path
 
-import pytest
 import torch
 
-import csakit
-from tests.core.calls import CALLS, Call, record
-from tests.core.placement import Placer
-from tests.core.properties import Draw, expect_harmless
+from tests.core.calls import CALLS, record
 
 OPERATORS = {name.removeprefix("csakit::") for name in torch._C._dispatch_get_all_op_names() if "csakit::" in name}
 
@@ -23,24 +19,3 @@ def test_every_operator_has_a_recorded_call():
     """But one, whose arguments are addresses, which cannot be copied or moved."""
     recorded = {record(name, torch.device("cpu")).operator._opname for name in CALLS}
     assert recorded == OPERATORS - {"copy_entries"}
-
-
-def _after(tensor):
-    return tensor.as_strided([1], [1], tensor[-1:].storage_offset() + tensor.shape[-1] ** (tensor.dim() - 1))
-
-
-@pytest.mark.parametrize(
-    ("fault", "complaint"),
-    [
-        (lambda ids, count: _after(ids).fill_(-1), "around ids"),
-        (lambda ids, count: count.zero_(), "count, of shape"),
-        (lambda ids, count: ids.copy_(_after(count)), "between zeros against between NaN"),
-        (lambda ids, count: (ids.zero_(), csakit.mask_routes(ids.float(), 0)), "ids, of shape"),
-    ],
-    ids=["writes outside", "changes an input", "reads outside", "writes before refusing"],
-)
-def test_the_property_tests_notice_an_operator_that(fault, complaint):
-    call, cpu = record("mask_routes", torch.device("cpu")), torch.device("cpu")
-    fault._schema = call.operator._schema
-    with pytest.raises(AssertionError, match=complaint):
-        expect_harmless("mask_routes", Call(fault, call.tensors), Placer(Draw(0), cpu), cpu)

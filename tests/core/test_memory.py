@@ -1,12 +1,9 @@
 """Every operator gives the same bytes wherever its arguments lie."""
 
-import pytest
 import torch
 
-from tests.core.calls import CALLS, record
+from tests.core.calls import every_call, record
 from tests.core.harness import past_4_gib
-
-every_call = pytest.mark.parametrize("name", CALLS)
 
 
 @every_call

@@ -5,9 +5,8 @@ import torch
 
 import csakit
 from tests.attend.cases import Attention, Listed
-from tests.cli.command import on_best_paths
 from tests.core.calls import CALLS, Call, record
-from tests.core.harness import ints, moved
+from tests.core.harness import ints, moved, on_best_paths
 from tests.reference import hints
 from tests.reference.compare import expect_same
 from tests.select.cases import Scoring

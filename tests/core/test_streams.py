@@ -6,13 +6,11 @@ import pytest
 import torch
 
 import csakit
-from tests.core.calls import CALLS, record
+from tests.core.calls import every_call, record
 from tests.core.harness import captured
 from tests.reference import indexer
 from tests.reference.compare import expect_same
 from tests.select.cases import Scoring
-
-every_call = pytest.mark.parametrize("name", CALLS)
 
 
 @every_call

@@ -5,13 +5,13 @@ import torch
 
 import csakit
 from csakit.layer.scratch import Scratch
-from tests.core.calls import CALLS, record
+from tests.core.calls import every_call, record
 from tests.core.harness import COUNTER_BYTES, Workspace, captured
 from tests.layer.cases import random_hidden, small_layers
 from tests.reference.compare import expect_same
 
 
-@pytest.mark.parametrize("name", CALLS)
+@every_call
 def test_measuring_writes_nothing_and_the_size_suffices(device, name):
     call = record(name, device)
     before = call.copy()

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.core.calls import CALLS, record
+from tests.core.calls import every_call, record
 
 
-@pytest.mark.parametrize("name", CALLS)
+@every_call
 def test_from_a_thread_that_has_not_used_cuda(cuda, name):
     call = record(name, cuda)
     wanted = call.copy().run()
@@ -18,7 +18,7 @@ def test_from_a_thread_that_has_not_used_cuda(cuda, name):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
-@pytest.mark.parametrize("name", CALLS)
+@every_call
 def test_while_another_gpu_is_current(cuda, name):
     call = record(name, cuda)
     wanted = call.copy().run()

@@ -7,8 +7,7 @@ import torch
 
 import csakit
 from csakit.dropin import dsv4
-from tests.cli.command import on_best_paths
-from tests.core.harness import captured, sanitized
+from tests.core.harness import captured, compiled, on_best_paths, sanitized
 from tests.core.properties import property_of
 from tests.dropin.sequences import MODES, Sequences, Step, Store, longs, records
 from tests.reference import planner
@@ -293,8 +292,7 @@ class Served:
 @pytest.mark.parametrize("mode", ["paged-4", "legacy-128", "online-128"])
 def test_a_step_compiles(mode, prefill):
     served = Served(CPU, mode, prefill)
-    torch.compiler.reset()
-    served.check(torch.compile(served, fullgraph=True, backend="aot_eager"))
+    served.check(compiled(served))
 
 
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from csakit.dropin import deep_gemm
-from tests.cli.command import on_best_paths
-from tests.core.harness import captured, ints, sanitized
+from tests.core.harness import captured, compiled, ints, on_best_paths, sanitized
 from tests.dropin.scoring import contiguous_arguments, expect_logits, paged_arguments
 from tests.reference import hints
 from tests.select.cases import Scoring
@@ -94,8 +93,7 @@ def check_at_other_lengths(device, prepared):
 
 
 def test_the_calls_compile():
-    torch.compiler.reset()
-    check_at_other_lengths(CPU, lambda call: torch.compile(call, fullgraph=True, backend="aot_eager"))
+    check_at_other_lengths(CPU, compiled)
 
 
 def test_the_calls_replay_at_other_lengths(cuda):

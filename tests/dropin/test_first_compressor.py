@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from csakit.dropin import deepseek_v4
-from tests.cli.command import on_best_paths
-from tests.core.harness import WILD, Guarded, captured, ints, sanitized
+from tests.core.harness import WILD, Guarded, captured, compiled, ints, on_best_paths, sanitized
 from tests.core.properties import property_of
 from tests.dropin.sequences import WINDOW_PAGE, Sequences, longs, records
 from tests.reference import planner, rows
@@ -273,10 +272,7 @@ def check_at_other_lengths(device, monkeypatch, mode, prefill, prepared):
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])
 @pytest.mark.parametrize("mode", ["ring-4", "online-128"])
 def test_a_step_compiles(monkeypatch, mode, prefill):
-    torch.compiler.reset()
-    check_at_other_lengths(
-        CPU, monkeypatch, mode, prefill, lambda call: torch.compile(call, fullgraph=True, backend="aot_eager")
-    )
+    check_at_other_lengths(CPU, monkeypatch, mode, prefill, compiled)
 
 
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])

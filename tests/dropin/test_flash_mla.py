@@ -5,6 +5,7 @@ import torch
 
 from csakit.dropin import flash_mla
 from tests.attend.cases import Attention, Listed
+from tests.core.harness import compiled
 
 
 def decode_case(heads, batch, queries=1, k=128):
@@ -58,11 +59,11 @@ def test_prefill(device):
 
 def test_both_compile_whole():
     case = decode_case(8, 3)
-    decode = torch.compile(flash_mla.flash_mla_with_kvcache, fullgraph=True, backend="aot_eager")
+    decode = compiled(flash_mla.flash_mla_with_kvcache)
     out, _ = decode(**decode_arguments(case, "cpu"), tile_scheduler_metadata=None)
     case.expect([out[:, 0]])
     case = prefill_case(8, 3)
-    prefill = torch.compile(flash_mla.flash_mla_sparse_fwd, fullgraph=True, backend="aot_eager")
+    prefill = compiled(flash_mla.flash_mla_sparse_fwd)
     case.expect(prefill(**prefill_arguments(case, "cpu"))[:1])
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from csakit.dropin import deepseek_v4, dsv4
-from tests.core.harness import captured, ints
+from tests.core.harness import captured, compiled, ints
 from tests.dropin.expected import expect_right
 from tests.dropin.per_token import CALLS, Call, junk, normal
 from tests.reference.compare import expect_same
@@ -23,9 +23,8 @@ def test_matches_the_reference(device, name):
 @every_call
 def test_compiles(name):
     torch.manual_seed(0)
-    torch.compiler.reset()
     call = Call(name, CPU)
-    expect_right(call, call.run(torch.compile(getattr(dsv4, call.function), fullgraph=True, backend="aot_eager")))
+    expect_right(call, call.run(compiled(getattr(dsv4, call.function))))
 
 
 @every_call

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from csakit.dropin import pypto
-from tests.cli.command import on_best_paths
-from tests.core.harness import WILD, Guarded, captured, ints, moved, sanitized
+from tests.core.harness import WILD, Guarded, captured, compiled, ints, moved, on_best_paths, sanitized
 from tests.core.properties import property_of
 from tests.dropin.blocks import Blocks
 from tests.reference.compare import expect_same
@@ -104,8 +103,7 @@ def check_at_other_lengths(device, ratio, prepared):
 
 
 def test_the_call_compiles():
-    torch.compiler.reset()
-    check_at_other_lengths(CPU, 4, lambda call: torch.compile(call, fullgraph=True, backend="aot_eager"))
+    check_at_other_lengths(CPU, 4, compiled)
 
 
 @pytest.mark.parametrize("ratio", [4, 128])

@@ -5,8 +5,7 @@ import torch
 
 from csakit.dropin import deepseek_v4, dsv4, kpool
 from csakit.ops.library import native
-from tests.cli.command import on_best_paths
-from tests.core.harness import Guarded, captured, ints, moved, sanitized, spaced
+from tests.core.harness import Guarded, captured, compiled, ints, moved, on_best_paths, sanitized, spaced
 from tests.reference import hints, indexer
 from tests.reference.compare import expect_same
 
@@ -231,8 +230,7 @@ def check_at_other_lengths(device, prepared):
 
 
 def test_the_calls_compile():
-    torch.compiler.reset()
-    check_at_other_lengths(CPU, lambda call: torch.compile(call, fullgraph=True, backend="aot_eager"))
+    check_at_other_lengths(CPU, compiled)
 
 
 def test_the_calls_replay_at_other_lengths(cuda):

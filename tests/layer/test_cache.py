@@ -7,8 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import csakit
-from tests.cli.command import on_best_paths
-from tests.core.harness import captured, sanitized
+from tests.core.harness import captured, on_best_paths, sanitized
 from tests.layer.cases import SMALL, expect_close, random_hidden, small_layers
 from tests.layer.checkpoints import HIDDEN, LAYER, every_kind, write
 from tests.layer.server import Server

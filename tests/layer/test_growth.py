@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import csakit
-from tests.cli.command import on_best_paths
+from tests.core.harness import on_best_paths
 from tests.layer.cases import random_hidden, small_layers
 
 

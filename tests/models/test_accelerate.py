@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import csakit
-from tests.cli.command import on_best_paths
+from tests.core.harness import on_best_paths
 from tests.layer.cases import expect_close
 from tests.models.small import CACHE, HIDDEN, PAD, new_cache, padded, random_tokens, small_model, transformers
 

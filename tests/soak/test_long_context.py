@@ -7,7 +7,7 @@ import csakit
 from csakit.cli.check import Check
 from csakit.cli.hidden import SeededHidden
 from csakit.cli.job import Job
-from tests.cli.command import on_best_paths
+from tests.core.harness import on_best_paths
 from tests.layer.cases import SMALL
 
 NARROW_FLASH = csakit.ModelConfig(hidden_size=512, query_rank=128, output_rank=16)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.cli.command import on_best_paths
-from tests.core.harness import captured
+from tests.core.harness import captured, on_best_paths
 from tests.soak.decoder import Decoder
 
 CYCLES = 100
