@@ -5,6 +5,7 @@ import torch
 
 from csakit.bench import cases, inputs, measure, peer_torch, rows, timing
 from csakit.bench.limits import H100
+from csakit.bench.variant import Variant
 from tests.cli.command import assert_refused, command
 from tests.core.harness import on_best_paths
 
@@ -15,8 +16,8 @@ SMALL = [
     rows.compress(128, 64, "decode", 130),
     rows.compress(4, 64, "prefill", 256),
     rows.compress(128, 64, "prefill", 256),
-    rows.select_decode(2, 1024, drafts=4),
-    rows.select_decode(2, 1024, format="fp4"),
+    rows.select_decode(2, 1024, Variant(drafts=4)),
+    rows.select_decode(2, 1024, Variant(format="fp4")),
     rows.select_prefill(16, 1024),
     rows.prepare_queries(3),
     *(rows.topk(2, 1024, name) for name in inputs.DISTRIBUTIONS),
@@ -30,6 +31,7 @@ SMALL = [
     rows.core(2, 4096),
     rows.attend("decode", 2, 8, 64),
     rows.attend("prefill", 3, 8, 64),
+    rows.dropin_attention(1),
 ]
 
 

@@ -1,10 +1,13 @@
 """The cases that attend: attention alone, and a whole decode step."""
 
 from dataclasses import replace
+from types import ModuleType
 
 import torch
 
 from csakit.bench import cases, inputs
+from csakit.bench.variant import USUAL, Variant
+from csakit.dropin import flash_mla
 from csakit.layer.compressor import Compressor
 from csakit.layer.config import ENTRY_WIDTH, PAGE_SIZE
 from csakit.ops.attend import Entries, sparse_attention
@@ -12,12 +15,12 @@ from csakit.ops.formats import new_cache
 from csakit.ops.step import StepAttention
 from csakit.ops.token import store_entries
 
-HEADS = 64
 WINDOW = 128
 WINDOW_PAGE = 256
 _DECODE_ENTRIES = 2048
 _PREFILL_ENTRIES = 8192
 _DISTINCT_PAGES = 256
+_ENTRY_BYTES = 584
 
 
 def entry_cache(pages: int, page_size: int, device: torch.device) -> torch.Tensor:
@@ -38,18 +41,32 @@ def _windows(tokens: int, spacing: int, layers: int, device: torch.device) -> li
 class Attend(cases.Case):
     """A window and `k` chosen entries a token. In decode every token has caches of its own; in prefill all share."""
 
-    def __init__(self, layers: int, device: torch.device, prefill: bool, tokens: int, heads: int, k: int) -> None:
-        super().__init__(layers, device)
+    def __init__(
+        self,
+        layers: int,
+        device: torch.device,
+        prefill: bool,
+        tokens: int,
+        heads: int,
+        k: int,
+        variant: Variant = USUAL,
+    ) -> None:
+        super().__init__(layers, device, variant)
         self.prefill = prefill
         self.queries = inputs.normal(tokens, heads, ENTRY_WIDTH, device=device)
         self.out, self.sink = torch.empty_like(self.queries), torch.zeros(heads, device=device)
         self.windows = _windows(tokens, 1 if prefill else WINDOW_PAGE, layers, device)
-        entries = _PREFILL_ENTRIES if prefill else _DECODE_ENTRIES
+        entries = _PREFILL_ENTRIES if prefill else max(_DECODE_ENTRIES, k)
         picks = torch.rand(tokens, entries, device=device).topk(k).indices.sort().values
         if not prefill:
             picks += torch.arange(tokens, device=device)[:, None] * entries
         cache = entry_cache((1 if prefill else tokens) * entries // PAGE_SIZE, PAGE_SIZE, device)
-        self.compressed = [Entries(copy, picks.int()) for copy in inputs.copies(cache, layers)]
+        lengths = None
+        if variant != USUAL:
+            lengths = variant.lengths(tokens, k).to(device)
+            picks = torch.nn.functional.pad(picks, (0, variant.capacity(k, 128) - k), value=-1)
+            self.windows = [replace(window, lengths=lengths.sign() * WINDOW) for window in self.windows]
+        self.compressed = [Entries(copy, picks.int(), lengths) for copy in inputs.copies(cache, layers)]
 
     def __call__(self, layer: int) -> None:
         lists = self.windows[layer], self.compressed[layer]
@@ -64,21 +81,58 @@ class Attend(cases.Case):
         return inputs.normal(int(indices.max()) + 1, ENTRY_WIDTH, device=self.device), indices
 
 
+class AttendDropIn(Attend):
+    """Decode through FlashMLA's signature."""
+
+    def __init__(self, layers: int, device: torch.device, tokens: int, heads: int, k: int) -> None:
+        super().__init__(layers, device, False, tokens, heads, k)
+        self._attend = FlashDecoder(flash_mla)
+
+    def __call__(self, layer: int) -> None:
+        self._attend(self.queries, self.sink, self.windows[layer], self.compressed[layer])
+
+
+class FlashDecoder:
+    """Decode attention by FlashMLA's module or by its drop-in."""
+
+    def __init__(self, api: ModuleType) -> None:
+        self._api, self._metadata = api, api.get_mla_metadata()[0]
+
+    def __call__(
+        self, queries: torch.Tensor, sink: torch.Tensor | None, window: Entries, compressed: Entries
+    ) -> torch.Tensor:
+        (cache, indices), (extra, picks) = self._parts(window), self._parts(compressed)
+        lists = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": picks}
+        lengths = {"topk_length": window.lengths, "extra_topk_length": compressed.lengths}
+        given = queries[:, None], cache, None, None, ENTRY_WIDTH, self._metadata
+        out: torch.Tensor = self._api.flash_mla_with_kvcache(
+            *given, attn_sink=sink, use_legacy=True, **lists, **lengths
+        )[0]
+        return out[:, 0]
+
+    @staticmethod
+    def _parts(entries: Entries) -> tuple[torch.Tensor, torch.Tensor]:
+        assert entries.indices is not None
+        pages = entries.cache[:, : entries.page_size * _ENTRY_BYTES]
+        return pages.view(len(pages), entries.page_size, 1, -1), entries.indices[:, None]
+
+
 class Core(cases.Index):
     """`Index`, and then the window store, the query norm, attention and both rotations."""
 
-    def __init__(self, layers: int, device: torch.device, batch: int, context: int) -> None:
-        super().__init__(layers, device, batch, context)
-        queries = inputs.normal(batch, HEADS, ENTRY_WIDTH, device=device)
-        windows = _windows(batch, WINDOW_PAGE, layers, device)
+    def __init__(self, layers: int, device: torch.device, batch: int, context: int, variant: Variant = USUAL) -> None:
+        super().__init__(layers, device, batch, context, variant)
+        tokens, heads = len(self.out), variant.config.heads
+        queries = inputs.normal(tokens, heads, ENTRY_WIDTH, device=device)
+        windows = _windows(tokens, WINDOW_PAGE, layers, device)
         first = StepAttention(
             queries=queries,
-            rows=inputs.normal(batch, ENTRY_WIDTH, device=device),
+            rows=inputs.normal(tokens, ENTRY_WIDTH, device=device),
             norm_weight=inputs.normal(ENTRY_WIDTH, device=device),
-            locations=(torch.arange(batch, device=device) * WINDOW_PAGE + WINDOW - 1).int(),
+            locations=(torch.arange(tokens, device=device) * WINDOW_PAGE + WINDOW - 1).int(),
             window=windows[0],
             output=torch.empty_like(queries),
-            sink=torch.zeros(HEADS, device=device),
+            sink=torch.zeros(heads, device=device),
         )
         self.attentions = [replace(first, window=window) for window in windows]
 
@@ -86,4 +140,4 @@ class Core(cases.Index):
         return self.attentions[layer]
 
     def _entry_cache(self, compressor: Compressor) -> torch.Tensor:
-        return entry_cache(self.table.numel(), PAGE_SIZE, self.device)
+        return entry_cache(inputs.pages_in(self.table), PAGE_SIZE, self.device)

@@ -3,18 +3,20 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from csakit.bench import inputs
-from csakit.bench.inputs import HEADS, K
+from csakit.bench.inputs import HEADS
+from csakit.bench.variant import USUAL, Variant
 from csakit.layer.compressor import Compressor
-from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS, PAGE_SIZE
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, PAGE_SIZE
 from csakit.layer.rotary import rotary_table
 from csakit.ops.compress import Branch, compress
-from csakit.ops.formats import Format
+from csakit.ops.formats import Format, window_of
 from csakit.ops.library import workspace
-from csakit.ops.plan import plan_decode, plan_prefill
+from csakit.ops.plan import Plan, plan_decode, plan_prefill
 from csakit.ops.select import index_topk, prepare_queries, topk
 from csakit.ops.step import StepAttention, decode_step
 
@@ -22,8 +24,11 @@ _PAGE_TOKENS = 256
 
 
 class Case(ABC):
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self.layers, self.device = layers, device
+    capturable = True
+    """Whether a CUDA graph can hold the call."""
+
+    def __init__(self, layers: int, device: torch.device, variant: Variant = USUAL) -> None:
+        self.layers, self.device, self.variant, self.k = layers, device, variant, variant.k
         self.workspace = workspace(device=device)
 
     @abstractmethod
@@ -34,7 +39,7 @@ class Case(ABC):
         return list(inputs.normal(self.layers, *shape, device=self.device))
 
     def _new_picks(self, rows: int) -> torch.Tensor:
-        return torch.empty(rows, K, dtype=torch.int32, device=self.device)
+        return torch.empty(rows, self.k, dtype=torch.int32, device=self.device)
 
 
 class Compress(Case):
@@ -44,23 +49,33 @@ class Compress(Case):
     """
 
     def __init__(
-        self, layers: int, device: torch.device, ratio: int, hidden_size: int, context: int, batch: int, prefill: int
+        self,
+        layers: int,
+        device: torch.device,
+        ratio: int,
+        hidden_size: int,
+        context: int,
+        batch: int,
+        prefill: int,
+        variant: Variant = USUAL,
     ) -> None:
-        super().__init__(layers, device)
+        super().__init__(layers, device, variant)
         self.ratio, self.context, self.batch, self.prefill = ratio, context, batch, prefill
+        self.new = prefill or variant.drafts
+        self.ring_size = window_of(ratio) * (1 if variant.drafts == 1 else 2)
         self.slots = torch.arange(batch, device=device)
-        self.seq_lens = context - self.slots % ratio
-        self.table = inputs.page_table(batch, context // _PAGE_TOKENS, device)
+        self.seq_lens = (variant.lengths(batch, context).to(device) - self.slots % ratio).clamp(min=0)
+        self.table = inputs.page_table(self.seq_lens, variant.capacity(context), _PAGE_TOKENS)
         self.freqs = rotary_table(context, device=device)
-        self.hidden = self._normal_per_layer(prefill or batch, hidden_size)
-        page_size = _PAGE_TOKENS // ratio
-        if prefill:
-            new_lens = torch.full_like(self.seq_lens, prefill)
-            self.plan = plan_prefill(ratio, self.seq_lens, new_lens, self.slots, self.table, page_size=page_size)
-        else:
-            self.plan = plan_decode(ratio, self.seq_lens, self.slots, self.table, page_size=page_size)
-        widths = (ENTRY_WIDTH, INDEX_WIDTH) if ratio == 4 else (ENTRY_WIDTH,)
-        first = [Compressor(hidden_size, ratio, width, page_size=page_size, device=device) for width in widths]
+        self.hidden = self._normal_per_layer(batch * self.new, hidden_size)
+        self.plan = self._plan()
+        formats: dict[int, Format] = {ENTRY_WIDTH: "fp8"}
+        if ratio == 4:
+            formats[INDEX_WIDTH] = variant.format
+        first = [
+            Compressor(hidden_size, ratio, width, format=format, page_size=_PAGE_TOKENS // ratio, device=device)
+            for width, format in formats.items()
+        ]
         self.compressors = [first, *(copy.deepcopy(first) for _ in range(layers - 1))]
         caches = [inputs.copies(self._cache(compressor), layers) for compressor in first]
         self.caches = list(zip(*caches, strict=True))
@@ -78,12 +93,24 @@ class Compress(Case):
         """Each compressor's two projections as one matrix, which is how peers hold them."""
         return [[torch.cat([each.wkv.weight, each.wgate.weight]) for each in layer] for layer in self.compressors]
 
+    def _plan(self) -> Plan:
+        options: dict[str, Any] = {"page_size": _PAGE_TOKENS // self.ratio, "ring_size": self.ring_size}
+        if self.variant.online:
+            options |= {"online": True, "ring_size": None}
+        if self.new == 1:
+            return plan_decode(self.ratio, self.seq_lens, self.slots, self.table, **options)
+        if not self.prefill:
+            options |= {"tokens": self.batch * self.new, "drafts": self.new}
+        new_lens = torch.full_like(self.seq_lens, self.new)
+        return plan_prefill(self.ratio, self.seq_lens, new_lens, self.slots, self.table, **options)
+
     def _branch(self, compressor: Compressor, cache: torch.Tensor) -> Branch:
         compressor.ape.normal_()
-        return compressor.branch(compressor.new_state(self.batch).normal_(), cache)
+        state = compressor.new_state(self.batch, ring_size=self.ring_size, online=self.variant.online)
+        return compressor.branch(state.uniform_(1, 2) if self.variant.online else state.normal_(), cache)
 
     def _cache(self, compressor: Compressor) -> torch.Tensor:
-        return compressor.new_cache(self.table.numel() if self.prefill else self.batch)
+        return compressor.new_cache(inputs.pages_in(self.table) if self.new > 1 else self.batch)
 
 
 class CompressApart(Compress):
@@ -120,14 +147,14 @@ def side_by_side(run: Callable[[int, int], None], device: torch.device) -> Calla
 
 
 class Index(Compress):
-    """A decode step of a V4-Flash ratio-4 layer, from hidden states and raw queries to both caches and the picks."""
+    """A decode step of a ratio-4 layer, from hidden states and raw queries to both caches and the picks."""
 
-    def __init__(self, layers: int, device: torch.device, batch: int, context: int) -> None:
-        super().__init__(layers, device, 4, MODELS["flash"].hidden_size, context, batch, 0)
+    def __init__(self, layers: int, device: torch.device, batch: int, context: int, variant: Variant = USUAL) -> None:
+        super().__init__(layers, device, 4, variant.config.hidden_size, context, batch, 0, variant)
         self.keys = [keys for _, keys in self.caches]
-        self.queries = self._normal_per_layer(batch, HEADS, INDEX_WIDTH)
-        self.weights = self._normal_per_layer(batch, HEADS)
-        self.out = self._new_picks(batch)
+        self.queries = self._normal_per_layer(batch * self.new, HEADS, INDEX_WIDTH)
+        self.weights = self._normal_per_layer(batch * self.new, HEADS)
+        self.out = self._new_picks(batch * self.new)
 
     def __call__(self, layer: int) -> None:
         main, index = self.branches[layer]
@@ -139,7 +166,7 @@ class Index(Compress):
             main,
             index,
             self.table,
-            K,
+            self.k,
             freqs=self.freqs,
             attention=self._attention(layer),
             out=self.out,
@@ -148,7 +175,7 @@ class Index(Compress):
 
     def _cache(self, compressor: Compressor) -> torch.Tensor:
         if compressor.width == INDEX_WIDTH:
-            return inputs.key_cache(self.table.numel(), "fp8", self.device)
+            return inputs.key_cache(inputs.pages_in(self.table), compressor.format, self.device)
         return self._entry_cache(compressor)
 
     def _entry_cache(self, compressor: Compressor) -> torch.Tensor:
@@ -159,27 +186,27 @@ class Index(Compress):
 
 
 class PagedSelect(Case):
-    """Scores and top-k for the last `drafts` tokens of each request, the very last of which sees `keys` keys."""
+    """Scores and top-k for the newest tokens of each request. The very last of request 0 sees `keys` keys."""
 
-    def __init__(self, layers: int, device: torch.device, batch: int, keys: int, drafts: int, format: Format) -> None:
-        super().__init__(layers, device)
-        self.drafts, self.format = drafts, format
-        self.table = inputs.page_table(batch, keys // PAGE_SIZE, device)
-        self.keys = inputs.copies(inputs.key_cache(self.table.numel(), format, device), layers)
+    def __init__(self, layers: int, device: torch.device, batch: int, keys: int, variant: Variant) -> None:
+        super().__init__(layers, device, variant)
+        drafts, format, longest = variant.drafts, variant.format, variant.lengths(batch, keys)
+        self.table = inputs.page_table(longest.to(device), variant.capacity(keys, 4))
+        self.keys = inputs.copies(inputs.key_cache(inputs.pages_in(self.table), format, device), layers)
         self.queries = [inputs.queries(batch * drafts, format, device) for _ in range(layers)]
-        self.lengths = causal_lengths(drafts, keys).repeat(batch).to(device)
+        self.lengths = (longest[:, None] + causal_lengths(drafts, 0)).clamp(min=0).flatten().to(device)
         self.out = self._new_picks(batch * drafts)
 
     def __call__(self, layer: int) -> None:
         queries, keys = self.queries[layer], self.keys[layer]
-        index_topk(queries, keys, self.lengths, K, self.table, out=self.out, workspace=self.workspace)
+        index_topk(queries, keys, self.lengths, self.k, self.table, out=self.out, workspace=self.workspace)
 
 
 class PrefillSelect(Case):
     """Scores and top-k for the last `tokens` queries of one sequence, over contiguous keys."""
 
-    def __init__(self, layers: int, device: torch.device, tokens: int, keys: int) -> None:
-        super().__init__(layers, device)
+    def __init__(self, layers: int, device: torch.device, tokens: int, keys: int, variant: Variant) -> None:
+        super().__init__(layers, device, variant)
         self.keys, self.scales = inputs.codes(keys, format="fp8", device=device)
         self.queries = [inputs.queries(tokens, "fp8", device) for _ in range(layers)]
         self.lengths = causal_lengths(tokens, keys).to(device)
@@ -190,7 +217,7 @@ class PrefillSelect(Case):
             self.queries[layer],
             self.keys,
             self.lengths,
-            K,
+            self.k,
             key_scales=self.scales,
             out=self.out,
             workspace=self.workspace,
@@ -201,17 +228,25 @@ class Topk(Case):
     """Top-k with the page transform. With `cached` every call reads the same scores, as if they were just written."""
 
     def __init__(
-        self, layers: int, device: torch.device, rows: int, length: int, distribution: str, cached: bool
+        self,
+        layers: int,
+        device: torch.device,
+        rows: int,
+        length: int,
+        distribution: str,
+        cached: bool,
+        variant: Variant,
     ) -> None:
-        super().__init__(layers, device)
-        scores = inputs.DISTRIBUTIONS[distribution](torch.randn(rows, length, device=device))
+        super().__init__(layers, device, variant)
+        self.lengths = variant.lengths(rows, length).to(device)
+        self.table = inputs.page_table(self.lengths, variant.capacity(length, 4))
+        scores = torch.zeros(rows, self.table.shape[1] * PAGE_SIZE, device=device)
+        scores[:, :length] = inputs.DISTRIBUTIONS[distribution](torch.randn(rows, length, device=device))
         self.scores = [scores] * layers if cached else inputs.copies(scores, layers)
-        self.table = inputs.page_table(rows, length // PAGE_SIZE, device)
-        self.lengths = torch.full((rows,), length, dtype=torch.int32, device=device)
         self.out = self._new_picks(rows)
 
     def __call__(self, layer: int) -> None:
-        topk(self.scores[layer], K, self.lengths, page_table=self.table, out=self.out, workspace=self.workspace)
+        topk(self.scores[layer], self.k, self.lengths, page_table=self.table, out=self.out, workspace=self.workspace)
 
 
 class PrepareQueries(Case):

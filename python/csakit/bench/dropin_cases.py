@@ -176,7 +176,7 @@ class PagedScores(_Lengths):
 
     def __init__(self, layers: int, device: torch.device, batch: int, keys: int) -> None:
         super().__init__(layers, device, batch, keys)
-        self.width, self.table = keys, inputs.page_table(batch, keys // PAGE_SIZE, device)
+        self.width, self.table = keys, inputs.page_table(self.lengths, keys)
         cache = inputs.key_cache(self.table.numel(), "fp8", device)
         self.keys = inputs.copies(cache.view(len(cache), PAGE_SIZE, 1, -1), layers)
         self.queries, self.lengths = inputs.queries(batch, "fp8", device), self.lengths[:, None]

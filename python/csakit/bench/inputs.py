@@ -20,10 +20,17 @@ def copies(tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
     return [tensor, *(tensor.clone() for _ in range(count - 1))]
 
 
-def page_table(batch: int, pages: int, device: torch.device) -> torch.Tensor:
+def page_table(lengths: torch.Tensor, capacity: int, page_size: int = PAGE_SIZE) -> torch.Tensor:
     """Scattered pages. The last of request r is page r, so a cache that a decode step only writes can end there."""
-    older = batch + torch.randperm(batch * (pages - 1), device=device).view(batch, pages - 1)
-    return torch.cat([older, torch.arange(batch, device=device)[:, None]], 1).int()
+    batch, device = len(lengths), lengths.device
+    older = torch.arange(-(-capacity // page_size), device=device) < (lengths[:, None] - 1) // page_size
+    table = torch.arange(batch, dtype=torch.int32, device=device)[:, None].repeat(1, older.shape[1])
+    table[older] = batch + torch.randperm(int(older.sum()), dtype=torch.int32, device=device)
+    return table
+
+
+def pages_in(table: torch.Tensor) -> int:
+    return int(table.max()) + 1
 
 
 def codes(*shape: int, format: Format, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

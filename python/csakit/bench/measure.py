@@ -10,7 +10,7 @@ import torch
 from csakit.bench.cases import Case
 from csakit.bench.limits import Rates
 from csakit.bench.rows import Row
-from csakit.bench.timing import Call, microseconds
+from csakit.bench.timing import Call, Timing, microseconds
 
 # For each kind of device, the peers and the packages that they need. `peer_<name>.py` has their calls.
 _PEERS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -34,15 +34,17 @@ def installed_peers(device: torch.device) -> list[str]:
     return [name for name, packages in _PEERS[device.type].items() if all(map(find_spec, packages))]
 
 
-def measure(row: Row, device: torch.device, rates: Rates, peers: list[str]) -> Result:
+def measure(row: Row, device: torch.device, rates: Rates, peers: list[str], timing: Timing = Timing.GRAPH) -> Result:
     torch.manual_seed(0)
     case = row.case(device)
-    result = Result(row.name, microseconds(case, case.layers, device), rates.limit(row.work))
+    if timing == Timing.GRAPH and not case.capturable:
+        timing = Timing.EAGER
+    result = Result(row.name, microseconds(case, case.layers, device, timing), rates.limit(row.work))
     for peer in peers:
         try:
             call_for: Callable[[Case], Call | None] = import_module(f"csakit.bench.peer_{peer}").call_for
             if call := call_for(case):
-                result.peer_us[peer] = microseconds(call, case.layers, device)
+                result.peer_us[peer] = microseconds(call, case.layers, device, timing)
         except Exception as error:  # Another package may fail in any way, and that must not cost the other rows.
             result.peer_errors[peer] = f"{type(error).__name__}: {error}"
     return result

@@ -11,7 +11,6 @@ from csakit.bench.timing import Call
 from csakit.layer import plain
 from csakit.layer.config import PAGE_SIZE
 from csakit.ops.attend import SCALE, Entries
-from csakit.ops.formats import window_of
 from csakit.ops.select import weight_scale_for
 
 deep_gemm = import_module("deep_gemm")
@@ -29,7 +28,9 @@ def call_for(case: cases.Case) -> Call | None:
 
 
 @call_for.register
-def _(case: cases.Compress) -> Call:
+def _(case: cases.Compress) -> Call | None:
+    if case.variant.online:
+        return None
     run = _compressors(case)
     if case.ratio != 4:
         return lambda layer: run(layer, 0)
@@ -37,9 +38,11 @@ def _(case: cases.Compress) -> Call:
 
 
 @call_for.register
-def _(case: cases.Index) -> Call:
+def _(case: cases.Index) -> Call | None:
+    if case.variant.format != "fp8":
+        return None
     run, select = _compressors(case), _selector(case.plan.lengths, case.table, case.out)
-    prepare = _preparer(case, case.plan.positions.long())
+    prepare = _preparer(case, case.plan.positions.long().clamp(min=0))
     for_queries, for_main = torch.cuda.Stream(), torch.cuda.Stream()
 
     def step(layer: int) -> None:
@@ -59,11 +62,12 @@ def _(case: cases.Index) -> Call:
 
 
 @call_for.register
-def _(case: attention.Core) -> Call:
+def _(case: attention.Core) -> Call | None:
     select, side = call_for.dispatch(cases.Index)(case), torch.cuda.Stream()
-    turns, positions = plain.as_turns(case.freqs), case.plan.positions.long()
+    turns, positions = plain.as_turns(case.freqs), case.plan.positions.long().clamp(min=0)
     queries, attend = torch.empty_like(case.attentions[0].queries), _decoder()
-    assert select is not None
+    if select is None:
+        return None
 
     def step(layer: int) -> None:
         given, current = case.attentions[layer], torch.cuda.current_stream()
@@ -96,31 +100,15 @@ def _(case: attention.Attend) -> Call:
     return lambda layer: attend_rows(queries, rows[:, None], indices[:, None], SCALE, width, sink, use_legacy=True)
 
 
-def _decoder() -> Callable[[torch.Tensor, torch.Tensor | None, Entries, Entries], torch.Tensor]:
-    flash_mla = import_module("flash_mla")
-    metadata = flash_mla.get_mla_metadata()[0]
-
-    def parts(entries: Entries) -> tuple[torch.Tensor, torch.Tensor]:
-        assert entries.indices is not None
-        pages = entries.cache[:, : entries.page_size * 584]
-        return pages.view(len(pages), entries.page_size, 1, -1), entries.indices[:, None]
-
-    def attend(queries: torch.Tensor, sink: torch.Tensor | None, window: Entries, compressed: Entries) -> torch.Tensor:
-        (cache, indices), (extra, picks) = parts(window), parts(compressed)
-        lists = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": picks}
-        out: torch.Tensor = flash_mla.flash_mla_with_kvcache(
-            queries[:, None], cache, None, None, 512, metadata, attn_sink=sink, use_legacy=True, **lists
-        )[0]
-        return out[:, 0]
-
-    return attend
+def _decoder() -> attention.FlashDecoder:
+    return attention.FlashDecoder(import_module("flash_mla"))
 
 
 @call_for.register
 def _(case: cases.PagedSelect) -> Call | None:
-    if case.format != "fp8":
+    if case.variant.format != "fp8":
         return None
-    select = _selector(case.lengths, case.table.repeat_interleave(case.drafts, 0), case.out)
+    select = _selector(case.lengths, case.table, case.out)
     return lambda layer: select(case.queries[layer].codes, case.queries[layer].weights, case.keys[layer])
 
 
@@ -169,6 +157,8 @@ def _picker(lengths: torch.Tensor, table: torch.Tensor, out: torch.Tensor) -> Ca
 def _selector(
     lengths: torch.Tensor, table: torch.Tensor, out: torch.Tensor
 ) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:
+    # As in the server, each query has a row of the table, and padding has one key.
+    table, lengths = table.repeat_interleave(len(lengths) // len(table), 0), lengths.clamp(min=1)
     pick, column, longest = _picker(lengths, table, out), lengths.view(-1, 1), table.shape[1] * PAGE_SIZE
     schedule = deep_gemm.get_paged_mqa_logits_metadata(column, PAGE_SIZE, deep_gemm.get_num_sms())
 
@@ -183,14 +173,14 @@ def _compressor_plan(case: cases.Compress) -> object:
     # The state is a ring for each request, so these two maps only have to be large enough.
     req_to_token = torch.zeros(case.batch, case.context, dtype=torch.int32, device=case.device)
     maps = req_to_token, torch.zeros(1, dtype=torch.int64, device=case.device)
-    sizes, own_ring = (_WINDOW_PAGE, window_of(case.ratio)), case.ratio == 4
-    if not case.prefill:
+    sizes, own_ring = (_WINDOW_PAGE, case.ring_size), case.ratio == 4
+    if case.new == 1:
         return compress.CompressorDecodePlan.generate(
-            case.ratio, case.slots, *maps, case.seq_lens, *sizes, use_req_ring=own_ring
+            case.ratio, case.slots, *maps, case.seq_lens.clamp(min=1), *sizes, use_req_ring=own_ring
         )
-    lengths = case.seq_lens.cpu(), torch.tensor([case.prefill])
+    lengths = case.seq_lens.cpu(), torch.full((case.batch,), case.new)
     return compress.CompressorPrefillPlan.generate(
-        case.ratio, case.slots, *lengths, *maps, *sizes, case.prefill, use_req_ring=own_ring
+        case.ratio, case.slots, *lengths, *maps, *sizes, case.batch * case.new, use_req_ring=own_ring
     )
 
 

@@ -6,11 +6,11 @@ from functools import partial, singledispatch
 import torch
 
 from csakit.bench import attention, cases, torch_per_token
-from csakit.bench.inputs import K
 from csakit.bench.limits import cpu_product
 from csakit.bench.per_token import PerToken
 from csakit.bench.timing import Call
 from csakit.bench.torch_per_token import FP8_VALUES, quantise
+from csakit.bench.variant import USUAL
 from csakit.layer import plain
 from csakit.layer.config import INDEX_WIDTH, PAGE_SIZE, ROTARY_WIDTH
 from csakit.ops.attend import SCALE
@@ -29,18 +29,20 @@ def call_for(case: cases.Case) -> Call | None:
 
 
 @call_for.register
-def _(case: cases.Compress) -> Call:
-    return _compressors(case)
+def _(case: cases.Compress) -> Call | None:
+    return _compressors(case) if _is_plain(case) else None
 
 
 @call_for.register
-def _(case: cases.Index) -> Call:
+def _(case: cases.Index) -> Call | None:
+    if not _is_plain(case):
+        return None
     compress = _compressors(case)
 
     def step(layer: int) -> torch.Tensor:
         compress(layer)
         queries = _prepare(case, layer, case.plan.positions)
-        return _select_paged(queries, case.keys[layer], case.plan.lengths, case.table)
+        return _select_paged(queries, case.keys[layer], case.plan.lengths, case.table, case.k)
 
     return step
 
@@ -51,8 +53,10 @@ def _(case: attention.Core) -> None:
 
 
 @call_for.register
-def _(case: attention.Attend) -> Call:
+def _(case: attention.Attend) -> Call | None:
     """It is spared decoding the entries."""
+    if case.variant != USUAL:
+        return None
     dtype, (rows, indices) = cpu_product()[0], case.as_rows()
 
     def attend(queries: torch.Tensor, listed: torch.Tensor) -> torch.Tensor:
@@ -66,19 +70,21 @@ def _(case: attention.Attend) -> Call:
 
 @call_for.register
 def _(case: cases.PagedSelect) -> Call | None:
-    if case.format != "fp8":
+    if case.variant.format != "fp8":
         return None
-    return lambda layer: _select_paged(case.queries[layer], case.keys[layer], case.lengths, case.table)
+    return lambda layer: _select_paged(case.queries[layer], case.keys[layer], case.lengths, case.table, case.k)
 
 
 @call_for.register
 def _(case: cases.PrefillSelect) -> Call:
-    return lambda layer: _select(*case.queries[layer][:2], case.keys, case.scales, case.lengths)
+    return lambda layer: _select(*case.queries[layer][:2], case.keys, case.scales, case.lengths, case.k)
 
 
 @call_for.register
 def _(case: cases.Topk) -> Call:
-    return lambda layer: _locations(case.scores[layer].topk(K, sorted=False).indices, case.table)
+    """It is spared masking the shorter rows."""
+    longest = int(case.lengths.max())
+    return lambda layer: _locations(case.scores[layer][:, :longest].topk(case.k, sorted=False).indices, case.table)
 
 
 @call_for.register
@@ -89,6 +95,12 @@ def _(case: cases.PrepareQueries) -> Call:
 @call_for.register
 def _(case: PerToken) -> Call | None:
     return partial(case.call, torch_per_token) if hasattr(torch_per_token, case.kind.function) else None
+
+
+def _is_plain(case: cases.Compress) -> bool:
+    """Whether it has FP8 keys, ring state, and a prefill of whole groups or one token for each request."""
+    variant = case.variant
+    return variant.format == "fp8" and variant.drafts == 1 and not variant.online and case.prefill % case.ratio == 0
 
 
 def _widen(codes: torch.Tensor) -> torch.Tensor:
@@ -106,24 +118,27 @@ def _locations(positions: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
 
 
 def _select(
-    codes: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor, lengths: torch.Tensor
+    codes: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor, lengths: torch.Tensor, k: int
 ) -> torch.Tensor:
-    queries, keys = _widen(codes), _widen(keys)
+    queries, keys, k = _widen(codes), _widen(keys), min(k, len(keys))
     rows = max(1, _PRODUCTS_AT_A_TIME // (len(keys) * weights.shape[1]))
     picks = []
     for query, weight, length in zip(queries.split(rows), weights.split(rows), lengths.split(rows), strict=True):
-        seen = max(int(length.max()), K)
+        seen = max(int(length.max()), k)
         scores = plain.scores(query, weight.to(query.dtype), keys[:seen]) * scales[:seen]
-        picks.append(scores.masked_fill_(torch.arange(seen) >= length[:, None], -torch.inf).topk(K, sorted=False)[1])
+        picks.append(scores.masked_fill_(torch.arange(seen) >= length[:, None], -torch.inf).topk(k, sorted=False)[1])
     return torch.cat(picks)
 
 
-def _select_paged(queries: Queries, cache: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+def _select_paged(
+    queries: Queries, cache: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor, k: int
+) -> torch.Tensor:
     picks = []
     requests = (part.chunk(len(table)) for part in (queries.codes, queries.weights, lengths))
-    for pages, codes, weights, length in zip(table, *requests, strict=True):
+    for listed, codes, weights, length in zip(table, *requests, strict=True):
+        pages = listed[: -(-max(int(length.max()), k) // PAGE_SIZE)]
         keys, scales = (part.index_select(0, pages) for part in cache.tensor_split([PAGE_SIZE * INDEX_WIDTH], 1))
-        positions = _select(codes, weights, keys.view(-1, INDEX_WIDTH), scales.view(torch.float32).flatten(), length)
+        positions = _select(codes, weights, keys.view(-1, INDEX_WIDTH), scales.view(torch.float32).flatten(), length, k)
         picks.append(_locations(positions, pages.expand(len(positions), -1)))
     return torch.cat(picks)
 

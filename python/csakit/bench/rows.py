@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import torch
 
-from csakit.bench import attention, cases, dropin_cases
+from csakit.bench import attention, cases, dropin_cases, layer_cases
 from csakit.bench.inputs import DISTRIBUTIONS, HEADS, K
 from csakit.bench.limits import Work
 from csakit.bench.per_token import KINDS, PerToken
-from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, MODELS
+from csakit.bench.variant import USUAL, Variant
+from csakit.layer.config import ENTRY_WIDTH, INDEX_WIDTH, RATIOS
 from csakit.ops.formats import Format, page_bytes
 
 _FLOPS_PER_SCORE = 2 * HEADS * INDEX_WIDTH
@@ -46,34 +47,53 @@ def _scoring(keys: int, scores: int, format: Format = "fp8") -> Work:
     return Work(bytes=keys * page_bytes(INDEX_WIDTH, format, 1), fp8_flops=scores * _FLOPS_PER_SCORE)
 
 
-def index(batch: int, context: int) -> Row:
-    keys = batch * context // 4
-    work = _projection(4, MODELS["flash"].hidden_size, batch) + _scoring(keys, keys)
-    return Row(f"index/{batch}x{context}", work, 20, cases.Index, (batch, context))
+def index(batch: int, context: int, variant: Variant = USUAL) -> Row:
+    keys = int(variant.lengths(batch, context).sum()) // 4
+    work = _projection(4, variant.config.hidden_size, batch * variant.drafts)
+    work += _scoring(keys, keys * variant.drafts, variant.format)
+    return Row(f"index/{batch}x{context}{variant.suffix}", work, 20, cases.Index, (batch, context, variant))
 
 
-def _attention(tokens: int, heads: int, k: int, read_entries: int) -> Work:
-    moved = read_entries * page_bytes(ENTRY_WIDTH, "fp8", 72) // 72 + tokens * heads * 4 * ENTRY_WIDTH
-    return Work(bytes=moved, bf16_flops=tokens * heads * (attention.WINDOW + k) * 4 * ENTRY_WIDTH)
+def _attention(picks: torch.Tensor, heads: int, shared: bool = False) -> Work:
+    """`picks` counts each token's compressed entries. Tokens that have none are padding."""
+    entries = int((picks + picks.sign() * attention.WINDOW).sum())
+    moved = (0 if shared else entries) * page_bytes(ENTRY_WIDTH, "fp8", 72) // 72 + len(picks) * heads * 4 * ENTRY_WIDTH
+    return Work(bytes=moved, bf16_flops=entries * heads * 4 * ENTRY_WIDTH)
 
 
-def attend(step: str, tokens: int, heads: int, k: int) -> Row:
+def attend(step: str, tokens: int, heads: int, k: int, variant: Variant = USUAL) -> Row:
     prefill = step == "prefill"
-    work = _attention(tokens, heads, k, 0 if prefill else tokens * (attention.WINDOW + k))
-    name = f"attend/{step}{tokens}/h{heads}k{k}"
-    return Row(name, work, 4 if prefill else 20, attention.Attend, (prefill, tokens, heads, k))
+    work = _attention(variant.lengths(tokens, k), heads, shared=prefill)
+    name = f"attend/{step}{tokens}/h{heads}k{k}{variant.suffix}"
+    return Row(name, work, 4 if prefill else 20, attention.Attend, (prefill, tokens, heads, k, variant))
 
 
-def core(batch: int, context: int) -> Row:
-    work = index(batch, context).work + Work(bytes=attend("decode", batch, attention.HEADS, K).work.bytes)
-    return Row(f"core/{batch}x{context}", work, 20, attention.Core, (batch, context))
+def core(batch: int, context: int, variant: Variant = USUAL) -> Row:
+    picks = (variant.lengths(batch, context) // 4).clamp(max=variant.k).repeat(variant.drafts)
+    work = index(batch, context, variant).work + Work(bytes=_attention(picks, variant.config.heads).bytes)
+    return Row(f"core/{batch}x{context}{variant.suffix}", work, 20, attention.Core, (batch, context, variant))
 
 
-def compress(ratio: int, hidden_size: int, step: str, tokens: int) -> Row:
-    name = f"compress/{'pair' if ratio == 4 else 'r128'}/h{hidden_size}/{step}{tokens}"
-    work = _projection(ratio, hidden_size, tokens) + Work(bytes=2 * hidden_size * tokens)
+def layer(ratio: int, step: str, batch: int, context: int, variant: Variant = USUAL) -> Row:
+    """The limit counts only the projections."""
+    config = variant.config
+    dense = config.hidden_size * (config.query_rank + ENTRY_WIDTH + config.groups * config.output_rank)
+    dense += config.heads * ENTRY_WIDTH * (config.query_rank + config.output_rank)
+    dense += config.index_heads * (INDEX_WIDTH * config.query_rank + config.hidden_size) if ratio == 4 else 0
+    tokens = int(variant.lengths(batch, context).sum()) if step == "prefill" else batch * variant.drafts
+    work = Work(2 * dense, 2 * dense * tokens) + (_projection(ratio, config.hidden_size, tokens) if ratio else Work())
+    kind = layer_cases.LayerPrefill if step == "prefill" else layer_cases.LayerDecode
+    return Row(
+        f"layer/r{ratio}/{step}{batch}x{context}{variant.suffix}", work, 4, kind, (ratio, batch, context, variant)
+    )
+
+
+def compress(ratio: int, hidden_size: int, step: str, tokens: int, variant: Variant = USUAL) -> Row:
+    name = f"compress/{'pair' if ratio == 4 else 'r128'}/h{hidden_size}/{step}{tokens}{variant.suffix}"
+    rows = tokens * variant.drafts
+    work = _projection(ratio, hidden_size, rows) + Work(bytes=2 * hidden_size * rows)
     requests = (4096, tokens, 0) if step == "decode" else (1024 + tokens, 1, tokens)
-    return Row(name, work, 8 if tokens > 512 else 40, cases.Compress, (ratio, hidden_size, *requests))
+    return Row(name, work, 8 if tokens > 512 else 40, cases.Compress, (ratio, hidden_size, *requests, variant))
 
 
 def compress_apart(hidden_size: int, tokens: int) -> Row:
@@ -82,21 +102,22 @@ def compress_apart(hidden_size: int, tokens: int) -> Row:
     return replace(pair, name=pair.name.replace("pair", "apart"), kind=cases.CompressApart, shape=shape)
 
 
-def select_decode(batch: int, keys: int, drafts: int = 1, format: Format = "fp8") -> Row:
-    work = _scoring(batch * keys, batch * keys * drafts, format)
+def select_decode(batch: int, keys: int, variant: Variant = USUAL) -> Row:
+    live = int(variant.lengths(batch, keys).sum())
+    work = _scoring(live, live * variant.drafts, variant.format)
     layers = max(4, min(40, (2 << 30) // work.bytes))
-    return Row(f"select/decode/{batch}x{keys}", work, layers, cases.PagedSelect, (batch, keys, drafts, format))
+    return Row(f"select/decode/{batch}x{keys}{variant.suffix}", work, layers, cases.PagedSelect, (batch, keys, variant))
 
 
-def select_prefill(tokens: int, keys: int) -> Row:
+def select_prefill(tokens: int, keys: int, variant: Variant = USUAL) -> Row:
     work = _scoring(keys, int(cases.causal_lengths(tokens, keys).sum()))
-    return Row(f"select/prefill/{tokens}x{keys}", work, 2, cases.PrefillSelect, (tokens, keys))
+    return Row(f"select/prefill/{tokens}x{keys}{variant.suffix}", work, 2, cases.PrefillSelect, (tokens, keys, variant))
 
 
-def topk(rows: int, length: int, distribution: str = "normal") -> Row:
+def topk(rows: int, length: int, distribution: str = "normal", variant: Variant = USUAL) -> Row:
     cached = rows < 4096
-    shape = rows, length, distribution, cached
-    return Row(f"topk/{rows}x{length}", Work(bytes=4 * rows * length), 20 if cached else 2, cases.Topk, shape)
+    shape, work = (rows, length, distribution, cached, variant), Work(4 * int(variant.lengths(rows, length).sum()))
+    return Row(f"topk/{rows}x{length}{variant.suffix}", work, 20 if cached else 2, cases.Topk, shape)
 
 
 def prepare_queries(tokens: int) -> Row:
@@ -146,6 +167,11 @@ def dropin_contiguous_scores(tokens: int, keys: int, by_key: bool) -> Row:
     return _dropin(name, work, dropin_cases.ContiguousScores, tokens, keys, by_key)
 
 
+def dropin_attention(tokens: int) -> Row:
+    native = attend("decode", tokens, HEADS, K)
+    return replace(native, name=f"dropin/attend/decode{tokens}", kind=attention.AttendDropIn, shape=(tokens, HEADS, K))
+
+
 def per_token(name: str, tokens: int) -> Row:
     kind = KINDS[name]
     return Row(
@@ -158,7 +184,7 @@ def _pairs(shapes: Mapping[_Key, Sequence[int]]) -> list[tuple[_Key, int]]:
 
 
 def _beyond(case: str, row: Row) -> Row:
-    return replace(row, name=f"beyond/{case}/{row.name.rpartition('/')[2]}")
+    return replace(row, name=f"beyond/{case}/{row.shape[0]}x{row.shape[1]}")
 
 
 _STEPS = {1: (8192, 32768, 131072, 1048576), 16: (32768, 131072), 64: (32768, 131072), 256: (32768,)}
@@ -195,17 +221,19 @@ ROWS = [
     *(dropin_pypto(*kind, 64, 4096) for kind in ((4, ENTRY_WIDTH), (4, INDEX_WIDTH), (128, ENTRY_WIDTH))),
     *(row for shape in ((1, 32768), (64, 8192)) for row in dropin_selection(*shape)),
     *(dropin_contiguous_scores(512, 8192, by_key) for by_key in (False, True)),
+    *(dropin_attention(tokens) for tokens in (1, 64)),
+    *(layer(ratio, *step) for ratio in RATIOS for step in (("decode", 1, 8192), ("prefill", 1, 8192))),
     *(per_token(name, tokens) for name in KINDS for tokens in (1, 64, 8192)),
-    _beyond("drafts4", select_decode(16, 32768, drafts=4)),
-    _beyond("fp4", select_decode(64, 32768, format="fp4")),
+    _beyond("drafts4", select_decode(16, 32768, Variant(drafts=4))),
+    _beyond("fp4", select_decode(64, 32768, Variant(format="fp4"))),
     _beyond("scratch256MiB", select_prefill(8192, 262144)),
     *(_beyond(f"topk/{name}", topk(*shape, name)) for shape in ((8, 262144), (64, 32768)) for name in DISTRIBUTIONS),
 ]
 
 
-def matching(patterns: Sequence[str]) -> list[Row]:
+def matching(patterns: Sequence[str], rows: Sequence[Row] = ROWS) -> list[Row]:
     """The rows that any of the glob patterns names, or all of them without patterns."""
     for pattern in patterns:
-        if not any(fnmatchcase(row.name, pattern) for row in ROWS):
+        if not any(fnmatchcase(row.name, pattern) for row in rows):
             raise ValueError(f"no row matches {pattern!r}; --list shows their names")
-    return [row for row in ROWS if any(fnmatchcase(row.name, pattern) for pattern in patterns or ["*"])]
+    return [row for row in rows if any(fnmatchcase(row.name, pattern) for pattern in patterns or ["*"])]

@@ -4,6 +4,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from enum import StrEnum
 
 import torch
 
@@ -14,12 +15,20 @@ _CPU_SECONDS = 0.3
 _CPU_LEAST_CALLS = 3
 
 
-def microseconds(call: Call, layers: int, device: torch.device) -> float:
+class Timing(StrEnum):
+    """What counts on a GPU: a graph's replay, eager calls until the GPU has finished, or until they have returned."""
+
+    GRAPH = "graph"
+    EAGER = "eager"
+    HOST = "host"
+
+
+def microseconds(call: Call, layers: int, device: torch.device, timing: Timing = Timing.GRAPH) -> float:
     """The median time of one call."""
     if device.type == "cpu":
         return _on_host(call, layers)
     with torch.cuda.device(device):
-        return _in_graph(call, layers)
+        return _in_graph(call, layers) if timing == Timing.GRAPH else _eagerly(call, layers, timing == Timing.EAGER)
 
 
 def _on_host(call: Call, layers: int) -> float:
@@ -33,6 +42,21 @@ def _on_host(call: Call, layers: int) -> float:
         if len(seconds) >= _CPU_LEAST_CALLS and start > deadline:
             break
     return statistics.median(seconds) * 1e6
+
+
+def _eagerly(call: Call, layers: int, wait: bool) -> float:
+    call(0)
+    seconds: list[float] = []
+    for _ in range(_REPLAYS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for layer in range(layers):
+            call(layer)
+        if wait:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return statistics.median(seconds) * 1e6 / layers
 
 
 def _in_graph(call: Call, layers: int) -> float:

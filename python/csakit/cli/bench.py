@@ -11,11 +11,15 @@ from rich.text import Text
 from csakit.bench import chart
 from csakit.bench.limits import rates_of
 from csakit.bench.measure import Result, installed_peers, measure
-from csakit.bench.rows import matching
+from csakit.bench.rows import ROWS, matching
+from csakit.bench.sweep import sweep
+from csakit.bench.timing import Timing
 from csakit.cli.devices import DeviceOption, choose_device, describe
 from csakit.cli.output import console, replacing, require_writable
 from csakit.cli.plot import require_plottable
 from csakit.ops.library import backend
+
+_MANNERS = {Timing.GRAPH: " in a graph", Timing.EAGER: ", called eagerly", Timing.HOST: ", on the host alone"}
 
 
 def bench(
@@ -23,6 +27,12 @@ def bench(
         list[str] | None, typer.Argument(help="Row names or glob patterns, such as 'index/*'. By default, all rows.")
     ] = None,
     device_name: DeviceOption = None,
+    seed: Annotated[
+        int | None, typer.Option("--sweep", metavar="SEED", help="Draw rows of fresh shapes, in place of the table.")
+    ] = None,
+    timing: Annotated[
+        Timing, typer.Option(help="On a GPU: a graph's replay, eager calls, or only their time on the host.")
+    ] = Timing.GRAPH,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the results, as a list of objects.")
     ] = None,
@@ -34,7 +44,7 @@ def bench(
 ) -> None:
     """Time the operators, beside the device's limit and each installed peer."""
     patterns = patterns or []
-    rows = matching(patterns)
+    rows = matching(patterns, ROWS if seed is None else sweep(seed))
     if list_only:
         print(*(row.name for row in rows), sep="\n")
         return
@@ -48,7 +58,8 @@ def bench(
         if not peers:
             raise ValueError("--plot compares with a peer, but none is being timed")
     rates, out, width = rates_of(device), console(), max(len(row.name) for row in rows)
-    out.print(f"{describe(device)}, path {backend(device)}. Microseconds per call.", style="bold")
+    manner = _MANNERS[timing] if device.type == "cuda" else ""
+    out.print(f"{describe(device)}, path {backend(device)}. Microseconds per call{manner}.", style="bold")
     out.print(
         f"Limit: {rates.bytes / 1e9:.0f} GB/s, and {rates.bf16_flops / 1e12:.4g} TFLOP/s in bf16 or "
         f"{rates.fp8_flops / 1e12:.4g} in FP8.{' No peer is installed.' * (with_peers and not peers)}"
@@ -64,7 +75,7 @@ def bench(
             out.print(f"{row.name:<{width}}  skipped: slow on a CPU; give its full name to run it", style="dim")
             continue
         try:
-            results.append(measure(row, device, rates, peers))
+            results.append(measure(row, device, rates, peers, timing))
         except (RuntimeError, ValueError) as error:
             failed = True
             out.print(f"{row.name:<{width}}  failed: {_shortened(str(error))}", style="red")
