@@ -28,7 +28,7 @@ def _address(device):
     _, closing, kept = _token_plan(device)
     given = ints([1, 3, 5]), ints([[0, 0, 0, 8], [2, 2, 2, 0], [4, 4, 4, 4]])
     outputs = torch.zeros(14, 16, dtype=torch.uint8), torch.zeros(len(kept), 8, dtype=torch.uint8)
-    return lambda: native.address_tokens.default(closing, kept, None, *(t.to(device) for t in (*given, *outputs)))
+    return lambda: native.address_tokens(closing, kept, None, *(t.to(device) for t in (*given, *outputs)))
 
 
 def _page(device):
@@ -58,7 +58,7 @@ def _blocks(device):
     tables = [given[name] for name in ("kv_block_table", "score_block_table", "ape", "weight")]
     rows, entries = torch.randn(3, 2, 512).to(device), torch.zeros(3, 128, dtype=torch.bfloat16, device=device)
     finishing = given["cos"][:3], given["sin"][:3], given["hadamard"]
-    return lambda: native.compress_blocks.default(rows, given["start_pos"], *states, *tables, *finishing, entries)
+    return lambda: native.compress_blocks(rows, given["start_pos"], *states, *tables, *finishing, entries)
 
 
 MAKERS = {

@@ -195,7 +195,7 @@ def test_a_schedule_that_would_be_misread_is_refused(shape, page_size, parts, me
 )
 def test_topk_plan(device, rows, longest, threshold):
     lengths, out = random_lengths(rows, longest), Guarded((rows + 1, 2), torch.int32, device)
-    native.plan_topk.default(lengths.to(device), out.tensor, threshold)
+    native.plan_topk(lengths.to(device), out.tensor, threshold)
     assert out.read("the plan").tolist() == hints.topk_plan(lengths.tolist(), threshold)
 
 

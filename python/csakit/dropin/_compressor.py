@@ -166,7 +166,7 @@ class CompressorPrefillPlan(NamedTuple):
 
 def _plan_decode(ratio: int, seq_lens: torch.Tensor, slots: torch.Tensor, **options: object) -> CompressorDecodePlan:
     events = slots.new_empty((seq_lens.numel(), 16), dtype=torch.uint8)
-    native.plan.default(seq_lens, None, slots, events=events, ratio=ratio, **options)
+    native.plan(seq_lens, None, slots, events=events, ratio=ratio, **options)
     return CompressorDecodePlan(ratio, events)
 
 
@@ -188,7 +188,7 @@ def compress_forward(
     check_pooling(kv_score_input, head_dim, compress_ratio, plan.compress_ratio)
     if out is None:
         out = kv_score_input.new_empty((plan[1].shape[0], head_dim))
-    native.compress.default(
+    native.compress(
         events=plan[1],
         writes=None if plan.is_decode else plan.plan_w,
         main_rows=kv_score_input,
@@ -240,7 +240,7 @@ def compress_norm_rope_store(
     if fp8_2buff:
         raise ValueError("fp8_2buff is a cache layout that csakit does not serve: only V4's paged ones are")
     wide_format: Format = "bf16" if bf16_store and kv.shape[-1:] != (128,) else "fp8"
-    native.finish_entries.default(
+    native.finish_entries(
         kv,
         plan[1],
         out_loc,

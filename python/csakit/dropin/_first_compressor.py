@@ -118,7 +118,7 @@ def compress_forward(
     events, writes = _address(plan, tokens, indices, extra_data, online)
     if out is None:
         out = kv_score_input.new_empty((tokens, head_dim))
-    native.compress.default(
+    native.compress(
         events=events,
         writes=writes,
         main_rows=kv_score_input,
@@ -140,7 +140,7 @@ def compress_fused_norm_rope_inplace(
 ) -> None:
     """Normalises and rotates the rows that `compress_forward` wrote."""
     closing, seq_lens = (None, plan[1]) if plan.is_decode else (plan[1], None)
-    native.finish_tokens.default(kv, closing, seq_lens, as_table(freq_cis), weight, plan.compress_ratio, eps)
+    native.finish_tokens(kv, closing, seq_lens, as_table(freq_cis), weight, plan.compress_ratio, eps)
 
 
 def triton_create_paged_compress_data(
@@ -164,7 +164,7 @@ def triton_create_paged_compress_data(
     indices = req_pool_indices.new_empty(batch, dtype=torch.int32)
     extra_data = indices.new_empty((batch, 4 if is_overlap else 1))
     table = req_to_token.int()
-    native.page_tokens.default(
+    native.page_tokens(
         _as_ints(seq_lens),
         _as_ints(extend_seq_lens),
         _as_ints(req_pool_indices),
@@ -209,9 +209,9 @@ def _address(
     common = {"pages": pages, "extra": extra, "ratio": plan.compress_ratio, "online": online}
     if plan.is_decode:
         events = pages.new_empty((tokens, 16), dtype=torch.uint8)
-        native.address_tokens.default(seq_lens=plan.seq_lens, events=events, **common)
+        native.address_tokens(seq_lens=plan.seq_lens, events=events, **common)
         return events, None
     events = pages.new_full((tokens, 16), 0xFF, dtype=torch.uint8)
     writes = events.new_empty((len(plan.write_plan), 16 if online else 8))
-    native.address_tokens.default(plan.compress_plan, plan.write_plan, events=events, writes=writes, **common)
+    native.address_tokens(plan.compress_plan, plan.write_plan, events=events, writes=writes, **common)
     return events, writes

@@ -48,7 +48,7 @@ def plan_prefill(
     events = torch.empty((event_count, 16), dtype=torch.uint8, device=device)
     writes = torch.empty((write_count, write_bytes), dtype=torch.uint8, device=device)
     req_to_token, full_to_state = maps or (None, None)
-    native.plan.default(
+    native.plan(
         seq_lens,
         extend_lens,
         slots,
@@ -68,7 +68,7 @@ def _count(
     counts = seq_lens.new_empty(2, dtype=torch.int32)
     # The counts depend on whether the state is paged, but not on where its pages are.
     maps = (counts.new_empty(0, 0), counts.new_empty(0)) if paged else (None, None)
-    native.plan.default(seq_lens, extend_lens, None, *maps, counts=counts, tokens=tokens, **options)
+    native.plan(seq_lens, extend_lens, None, *maps, counts=counts, tokens=tokens, **options)
     return counts.tolist()
 
 

@@ -71,7 +71,7 @@ def plan_topk_v2(
     if out is None:
         out = seq_lens.new_empty((seq_lens.numel() + 1, 2), dtype=torch.int32)
     if 1 < seq_lens.numel() <= 512 or out.shape != (seq_lens.numel() + 1, 2):  # The operator refuses other shapes.
-        native.plan_topk.default(seq_lens, out, static_threshold)
+        native.plan_topk(seq_lens, out, static_threshold)
     return out
 
 
@@ -128,7 +128,7 @@ def schedule(seq_lens: torch.Tensor, page_size: int, num_sm: int, *, remainder_l
             "csakit.dropin.deep_gemm has the schedule for several"
         )
     entries = seq_lens.new_empty((num_sm + 1, 2), dtype=torch.int32)
-    native.schedule_scores.default(seq_lens.flatten(), entries, remainder_last)
+    native.schedule_scores(seq_lens.flatten(), entries, remainder_last)
     return entries
 
 

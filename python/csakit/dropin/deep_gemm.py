@@ -51,7 +51,7 @@ def fp8_paged_mqa_logits(
             f"but they are {list(context_lens.shape)} and {list(block_table.shape)}"
         )
     logits = _new_logits(q.flatten(0, 1), max_context_len, "max_context_len")
-    native.index_scores.default(
+    native.index_scores(
         queries=q.flatten(0, 1),
         weights=weights,
         keys=kv_cache.flatten(1),
@@ -82,7 +82,7 @@ def fp8_mqa_logits(
         raise ValueError(f"q must have the shape [tokens, heads, 128], but is {list(q.shape)}")
     keys, scales = kv
     logits = _new_logits(q, max_seqlen_k or len(keys), "max_seqlen_k")
-    native.index_scores.default(
+    native.index_scores(
         queries=q,
         weights=weights,
         keys=keys,

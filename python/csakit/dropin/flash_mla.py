@@ -64,7 +64,7 @@ def flash_mla_with_kvcache(
         extra = _paged("extra_k_cache", q, extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
         lists |= extra.arguments("compressed_")
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    native.sparse_attention.default(
+    native.sparse_attention(
         q.flatten(0, 1),
         attn_sink,
         out.flatten(0, 1),
@@ -100,7 +100,7 @@ def flash_mla_sparse_fwd(
     out = q.new_empty(q.shape)
     top, lse = (None if return_log2_lse is False else q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
     entries = Entries(kv[:, 0], indices[:, 0], topk_length).arguments("compressed_")
-    native.sparse_attention.default(q, attn_sink, out, lse, top, sm_scale, infinite_empty_lse=True, **entries)
+    native.sparse_attention(q, attn_sink, out, lse, top, sm_scale, infinite_empty_lse=True, **entries)
     if return_log2_lse and top is not None and lse is not None:
         return out, top * _LOG2_E, lse * _LOG2_E
     return out, top, lse

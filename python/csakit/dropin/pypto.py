@@ -114,7 +114,7 @@ def _project(x: torch.Tensor, wkv: torch.Tensor, wgate: torch.Tensor, ape: torch
     records = x.new_ones((tokens, 4), dtype=torch.int32)
     torch.arange(tokens, out=records[:, 1])
     ring = x.new_empty((-(-tokens // ratio), ratio, 2 * len(wkv)), dtype=torch.float32)
-    native.compress.default(
+    native.compress(
         hidden=x.flatten(0, 1),
         events=records.view(torch.uint8),
         main_wkv=wkv,
@@ -138,7 +138,7 @@ def _compress(*arguments: Any) -> torch.Tensor:  # noqa: ANN401
     x, *states_and_tables, sin, cos, wkv, wgate, ape, weight, hadamard, start_pos, _, _, rotate = arguments
     rows, batch = _project(x, wkv, wgate, ape), len(x)
     finishing = weight, cos[:batch], sin[:batch], hadamard if rotate else None
-    native.compress_blocks.default(rows, start_pos, *states_and_tables, ape, *finishing, out[:batch])
+    native.compress_blocks(rows, start_pos, *states_and_tables, ape, *finishing, out[:batch])
     return out
 
 

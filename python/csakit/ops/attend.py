@@ -60,7 +60,7 @@ def sparse_attention(
     """
     if out is None:
         out = queries.new_empty(queries.shape)
-    native.sparse_attention.default(
+    native.sparse_attention(
         queries,
         sink,
         out,

@@ -54,7 +54,7 @@ def compress(
     rotary table. `locations` replaces the plan's. With `batch_invariant`, a token's projection has the same bits in
     any batch.
     """
-    native.compress.default(
+    native.compress(
         **compress_arguments(hidden, plan, main, index, freqs, locations),
         workspace=workspace,
         eps=eps,

@@ -1,11 +1,13 @@
 """Loads the C++ library and registers each of its operators as `torch.ops.csakit.<name>`.
 
-The operators return nothing and declare what they write. Their schemas come from the C++ descriptions.
+The operators return nothing and declare what they write. Their schemas come from the C++ descriptions. `native`
+has a function for each, which skips torch's dispatcher unless something watches it: that halves a call's host time.
 """
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from importlib.metadata import distribution
+from types import NoneType, SimpleNamespace
 
 import torch
 import tvm_ffi
@@ -16,6 +18,7 @@ _module = tvm_ffi.load_module(str(distribution("csakit").locate_file("csakit/lib
 _library = torch.library.Library("csakit", "DEF")
 _COUNTER_BYTES: int = _module.counter_bytes()
 _COUNTING = {"compress", "decode_step"}
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, NoneType, bool, int, float, str})
 _measured: ContextVar[list[int] | None] = ContextVar("csakit_measured", default=None)
 
 
@@ -63,7 +66,39 @@ def _cuda_ordinal(device: Device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
-def _register(schema: str, call: Callable[..., int], measure: Callable[..., int]) -> None:
+def _is_watched() -> bool:
+    """Whether a mode, a transform, the tracer or the profiler expects to see every operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def _with_shortcut(operator: "torch._ops.OpOverload", kernel: Callable[..., None]) -> Callable[..., None]:
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+    def call(*args: object, **kwargs: object) -> None:
+        if not torch.compiler.is_compiling() and not _is_watched():
+            named = defaults | kwargs if kwargs else defaults
+            listed = args + tuple(named.values())[len(args) :] if kwargs else args
+            if len(named) == len(defaults) and _PLAIN_TYPES.issuperset(map(type, listed)):
+                try:
+                    kernel(*listed)
+                except (BufferError, RuntimeError, TypeError) as error:
+                    # Nothing has run in these cases. The dispatcher names a wrong argument, and serves meta tensors.
+                    if not isinstance(error, TypeError) and not any(getattr(arg, "is_meta", False) for arg in listed):
+                        raise
+                else:
+                    return
+        operator(*args, **kwargs)
+
+    return call
+
+
+def _register(schema: str, call: Callable[..., int], measure: Callable[..., int]) -> tuple[str, Callable[..., None]]:
     name = _library.define(schema)
 
     def kernel(*args: object) -> None:
@@ -79,9 +114,7 @@ def _register(schema: str, call: Callable[..., int], measure: Callable[..., int]
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"csakit::{name}", lambda *args, **kwargs: None, lib=_library)
+    return name, _with_shortcut(getattr(torch.ops.csakit, name).default, kernel)
 
 
-for _schema, *_functions in _module.operators():
-    _register(str(_schema), *_functions)
-
-native = torch.ops.csakit
+native = SimpleNamespace(**dict(_register(str(schema), *functions) for schema, *functions in _module.operators()))

@@ -35,16 +35,16 @@ def hash_route(
         raise ValueError(f"hash_route: shared_experts must be between 0 and {MAX_ROUTES}, but is {shared_experts}")
     shape = (token_ids.numel(), (table.shape[-1] if table.dim() else 0) + shared_experts)
     routes = Routes(logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32))
-    native.hash_route.default(logits, token_ids, table, *routes, shared_weight, epsilon)
+    native.hash_route(logits, token_ids, table, *routes, shared_weight, epsilon)
     return routes
 
 
 def mask_routes(ids: torch.Tensor, count: torch.Tensor | int) -> None:
     """Sets rows `count` and on of int32 `[tokens, routes]` to -1. A tensor is read when the kernel runs."""
     if isinstance(count, torch.Tensor):
-        native.mask_routes.default(ids, count.flatten())
+        native.mask_routes(ids, count.flatten())
     else:
-        native.mask_routes.default(ids, None, count)
+        native.mask_routes(ids, None, count)
 
 
 def swiglu(
@@ -75,7 +75,7 @@ def swiglu(
         scales, transposed = scales.mT, True
     tensors = [tensor if tensor is None or input.dim() == 3 else tensor.unsqueeze(0) for tensor in (input, out, scales)]
     activation = limit is not None, limit or 0.0, interleaved
-    native.swiglu.default(*tensors, counts, *activation, group_size, power_of_two, transposed, round_to_bf16)
+    native.swiglu(*tensors, counts, *activation, group_size, power_of_two, transposed, round_to_bf16)
     return out
 
 
@@ -101,7 +101,7 @@ def prepare_dispatch(
     weights, ids = routes or (None, None)
     weights_out, ids_out = routes_out or (None, None)
     count = None if count is None else count.flatten()
-    native.prepare_dispatch.default(
+    native.prepare_dispatch(
         hidden,
         codes,
         scales,

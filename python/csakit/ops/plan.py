@@ -60,7 +60,7 @@ def plan_decode(
     if (plan := out) is None:
         events = seq_lens.new_empty((seq_lens.numel(), 16), dtype=torch.uint8)
         plan = _blank_plan(ratio, online, events, None, seq_lens.numel(), page_table is not None)
-    native.plan.default(
+    native.plan(
         seq_lens=seq_lens,
         slots=slots,
         req_to_token=req_to_token,
@@ -118,7 +118,7 @@ def plan_prefill(
     if out is not None and tokens is None:
         raise ValueError("plan: out needs tokens, which fixes the plan's shapes")
     plan = out or _blank_plan(ratio, online, events, writes, rows, page_table is not None)
-    native.plan.default(
+    native.plan(
         seq_lens=seq_lens,
         new_lens=new_lens,
         slots=slots,

@@ -48,7 +48,7 @@ def prepare_queries(
         queries.new_empty(heads, dtype=torch.float32),
         queries.new_empty(heads, dtype=torch.int32) if format == "fp4" else None,
     )
-    native.prepare_queries.default(
+    native.prepare_queries(
         queries=queries,
         weights=weights,
         positions=positions,
@@ -90,7 +90,7 @@ def index_scores(
             )
         out = keys.new_empty((lengths.numel(), max_length), dtype=torch.float32)
     inputs = _inputs(queries, keys, key_scales, lengths, starts, page_table, requests, page_size)
-    native.index_scores.default(*inputs, out)
+    native.index_scores(*inputs, out)
     return out
 
 
@@ -121,7 +121,7 @@ def topk(
         if not 1 <= pool <= MAX_TOPK:
             raise ValueError(f"topk: pool must be between 1 and {MAX_TOPK}, but is {pool}")
         out = new_picks(scores, k, pool, 0 if seq_lens is None else pool - 1)
-    native.topk.default(
+    native.topk(
         scores,
         lengths,
         starts,
@@ -162,7 +162,7 @@ def index_topk(
     """
     out = picks_for(queries.codes, k, out)
     inputs = _inputs(queries, keys, key_scales, lengths, starts, page_table, requests, page_size)
-    native.index_topk.default(*inputs, out, positions_out, max_length, workspace)
+    native.index_topk(*inputs, out, positions_out, max_length, workspace)
     return out
 
 

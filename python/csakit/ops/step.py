@@ -67,7 +67,7 @@ def decode_step(
     entries. Passing a `workspace` saves a launch.
     """
     out = picks_for(queries, k, out)
-    native.decode_step.default(
+    native.decode_step(
         **compress_arguments(hidden, plan, main, index, freqs, None),
         workspace=workspace,
         eps=eps,

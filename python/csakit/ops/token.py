@@ -15,7 +15,7 @@ def rope(
     inverse: bool = False,
 ) -> None:
     """Rotates the last 64 channels of `[tokens, heads, width]` heads in place, and those of `k` with them."""
-    native.rope.default(q, k, as_table(freqs), positions, inverse)
+    native.rope(q, k, as_table(freqs), positions, inverse)
 
 
 def norm_rope(
@@ -34,7 +34,7 @@ def norm_rope(
     if out is None:
         out = heads.new_empty(heads.shape)
     source = None if out is heads else heads
-    native.norm_rope.default(source, out, weight, as_table(freqs), positions, eps or 0.0, eps is not None)
+    native.norm_rope(source, out, weight, as_table(freqs), positions, eps or 0.0, eps is not None)
     return out
 
 
@@ -55,7 +55,7 @@ def store_entries(
     `weight` asks for RMSNorm first, and `positions` with `freqs` for RoPE after that. A window entry takes both.
     """
     table = None if freqs is None else as_table(freqs)
-    native.store_entries.default(rows, cache, locations, weight, table, positions, format, page_size, eps)
+    native.store_entries(rows, cache, locations, weight, table, positions, format, page_size, eps)
 
 
 def load_entries(
@@ -64,7 +64,7 @@ def load_entries(
     """Decodes entries of a 512-wide FP8 cache into `[tokens, 512]`, by default bf16. One outside it gives zeros."""
     if out is None:
         out = cache.new_empty((locations.numel(), 512), dtype=torch.bfloat16)
-    native.load_entries.default(cache, locations, out, page_size)
+    native.load_entries(cache, locations, out, page_size)
     return out
 
 
@@ -85,7 +85,7 @@ def copy_entries(
     from 584 i. Unless it is zero, `max_blocks` limits how many of a GPU's multiprocessors the copy occupies.
     """
     addresses = _signed(sources), _signed(targets)
-    native.copy_entries.default(*addresses, source_locations, target_locations, page_size, flat_targets, max_blocks)
+    native.copy_entries(*addresses, source_locations, target_locations, page_size, flat_targets, max_blocks)
 
 
 def _signed(addresses: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,7 @@ def forward_compressor(self: Stock, x: torch.Tensor, forward_batch: Stock, layer
     # Either may have been padded beyond the rows that the plan names.
     rows = min(len(x), len(locations))
     wkv, wgate = weight.detach().chunk(2)
-    native.compress.default(
+    native.compress(
         hidden=x[:rows],
         events=events,
         writes=writes,
