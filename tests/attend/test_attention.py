@@ -139,7 +139,7 @@ def test_a_graph_replays_at_other_lengths(cuda, tokens):
 @property_of("sparse_attention")
 def test_any_call(device, draw):
     heads, format = draw.choice([64, 128, *draw.sizes(2, 1, 128)]), draw.choice(["fp8", "fp8", "bf16", "plain"])
-    tokens = draw.size(1, 300 if device.type == "cuda" else 12)
+    tokens = draw.size(1, 300 if device.type == "cuda" else 1 + 128 // heads)
     requests = [*draw.choices(range(3), k=tokens - 1), 2]
 
     def listed(most):

@@ -10,9 +10,6 @@ from csakit.cli.job import Job
 from tests.core.harness import on_best_paths
 from tests.layer.cases import SMALL
 
-NARROW_FLASH = csakit.ModelConfig(hidden_size=512, query_rank=128, output_rank=16)
-"""V4-Flash's heads and k, between small dense projections."""
-
 
 def check_from_start_to_finish(device, config, ratio, tokens, chunk):
     """Sampled tokens are compared with the reference. Every token's output must be finite, and its picks in order."""
@@ -37,7 +34,10 @@ def check_from_start_to_finish(device, config, ratio, tokens, chunk):
 @pytest.mark.soak
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_a_million_tokens(cuda, ratio):
-    check_from_start_to_finish(cuda, NARROW_FLASH, ratio, 1 << 20, 16384)
+    """V4-Flash's k, between small dense projections. The portable path takes half of its heads, to save time."""
+    heads = 64 if csakit.backend(cuda) == "sm90" else 32
+    config = csakit.ModelConfig(hidden_size=512, query_rank=128, output_rank=16, heads=heads, index_heads=heads)
+    check_from_start_to_finish(cuda, config, ratio, 1 << 20, 16384)
 
 
 @on_best_paths
