@@ -98,6 +98,20 @@ class Traffic(RuleBasedStateMachine):
 
     @with_requests
     @rule(pick=picks)
+    def reject_drafts_of_nan(self, pick):
+        name, _ = self._chosen(pick)
+        if self._extend({name: self.limits["drafts"]}, self._feed_nan):
+            self._roll_back(name, self.limits["drafts"])
+
+    @precondition(lambda self: len(self.model) < self.limits["requests"])
+    @rule()
+    def leave_nan_in_a_slot_and_the_free_pages(self):
+        name = self.cache.add()
+        self._feed_nan({name: min(self._free_tokens(self.model), self.limits["context"])})
+        self.cache.free(name)
+
+    @with_requests
+    @rule(pick=picks)
     def fork(self, pick):
         name, parent = self._chosen(pick)
         child = replace(parent, pages=parent.pages[: parent.settled // PAGE]).resized(parent.length)
@@ -137,6 +151,10 @@ class Traffic(RuleBasedStateMachine):
             for name in self.cache.requests:
                 self.server.free(name)
             assert self.cache.free_tokens == self.limits["tokens"]
+
+    def _feed_nan(self, counts):
+        step = self.cache.extend(counts)
+        self.server.run(random_hidden(step.tokens, self.device) * torch.nan, step)
 
     def _chosen(self, pick):
         return list(self.model.items())[pick % len(self.model)]
