@@ -3,16 +3,18 @@
 import pytest
 import torch
 
+import csakit
 from tests.core.harness import captured, on_best_paths
 from tests.soak.decoder import Decoder
 
-CYCLES = 100
+# Only Hopper's path overlaps its kernels, so it gets most of the time.
+REPLAYS = {"sm90": 100_000, "sm80": 20_000}
 # Requests, their context, and the steps in their cycle. Each size takes other kernels.
-DECODERS = [(1, 1 << 20, 600), (12, 1 << 16, 300), (40, 1 << 13, 100)]
+DECODERS = [(1, 1 << 20, 700), (12, 1 << 16, 250), (40, 1 << 13, 50)]
 
 
 @pytest.mark.soak
-def test_100000_replays_beside_other_work(cuda):
+def test_replays_beside_other_work(cuda):
     """Three graphs run at once, each on its stream, and a fourth stream takes multiprocessors and bandwidth."""
     decoders = [Decoder(cuda, batch, context, steps, 4096) for batch, context, steps in DECODERS]
     for decoder in decoders:
@@ -23,8 +25,8 @@ def test_100000_replays_beside_other_work(cuda):
     matrix, memory = torch.randn(2048, 2048, device=cuda).bfloat16(), torch.zeros(2, 8 << 20, device=cuda)
     torch.cuda.synchronize()
 
-    count = 0
-    for turn in range(1, 50 * CYCLES + 1):
+    count, wanted = 0, REPLAYS[csakit.backend(cuda)]
+    for turn in range(1, wanted // 20 + 1):
         for decoder, replay, stream in zip(decoders, replays, streams, strict=True):
             with torch.cuda.stream(stream):
                 for _ in range(decoder.steps // 50):
@@ -36,7 +38,7 @@ def test_100000_replays_beside_other_work(cuda):
             torch.mm(matrix, matrix)
             memory[0].copy_(memory[1])
     torch.cuda.synchronize()
-    assert count == 100_000
+    assert count == wanted
     for decoder in decoders:
         decoder.expect_no_wrong_byte()
 
