@@ -35,9 +35,11 @@ def test_several_calls_want_the_largest_size_and_a_wrong_one_is_refused():
 def test_kept_workspaces_grow_and_are_shared(device):
     short, long = (record(name, device).run for name in ("index_topk-short", "index_topk-long"))
     scratch = Scratch()
-    small, large, shared = (scratch.fitting(calls, device) for calls in (short, long, short))
+    small, large, shared = (scratch.fitting(*pair, device) for pair in enumerate([short, long, short]))
     assert [len(small), len(large)] == [csakit.workspace_bytes(short), csakit.workspace_bytes(long)]
-    assert shared is large
+    assert shared is large is Scratch(scratch.largest).fitting(0, short, device)
+    assert scratch.fitting(0, short, device) is small
+    assert len(Scratch().fitting(0, short, device, least=1 << 20)) == 1 << 20
 
 
 @pytest.mark.parametrize("warm", [False, True])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from csakit.integrations.sglang.compressor import forward_compressor
+from csakit.layer.scratch import Scratch
 from tests.compress.layer import Layer
 from tests.core.harness import captured
 from tests.plugin.steps import as_turns, describe
@@ -71,7 +72,8 @@ class Pair:
             tensor.copy_(drawn)
 
     def workspaces(self):
-        return {value.data_ptr() for value in vars(self.backend).values() if torch.is_tensor(value)}
+        kept = (value.largest for value in vars(self.backend).values() if isinstance(value, Scratch))
+        return {workspace.data_ptr() for largest in kept for workspace in largest.values()}
 
 
 @pytest.mark.parametrize("new_lens", [None, [250, 6], [250, 7]], ids=["decode", "256 rows", "257 rows"])
@@ -98,7 +100,7 @@ def test_both_compressors_replay_on_two_streams(cuda, warm):
     both()
     pair.check_and_advance()
     if not warm:
-        del pair.backend._csakit_main_workspace, pair.backend._csakit_index_workspace
+        del pair.backend._csakit_main_scratch, pair.backend._csakit_index_scratch
     replay = captured(both)
     assert len(pair.workspaces()) == 2 * warm
     for _ in range(5):

@@ -56,7 +56,6 @@ class Step:
         self._listed: tuple[list[int], int] = [], -1
         self._listed_pages = 0
         self.scratch = Scratch()
-        self._workspaces: dict[tuple[Layer, bool], torch.Tensor | None] = {}
 
     def describe(self, spans: list[Span], ledger: Ledger) -> None:
         """Rows come in the order of `spans`. Those left over are padding, which stores and sees nothing."""
@@ -88,9 +87,7 @@ class Step:
         """
         if not self.reusable or self.device.type != "cuda":
             return None
-        if self._workspaces.get(kind := (layer, projects)) is None:
-            self._workspaces[kind] = self.scratch.fitting(calls, self.device)
-        return self._workspaces[kind]
+        return self.scratch.fitting((layer, projects), calls, self.device)
 
     def finish(self, layer: Layer) -> None:
         # A graph's step is run to warm up and again to be captured.

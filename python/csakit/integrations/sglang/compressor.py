@@ -1,11 +1,14 @@
 """The seam around a compressor: projection, pooling, norm, RoPE, quantisation and store become one call."""
 
+from functools import partial
+
 import torch
 
 from csakit.integrations.sglang.calls import Call
 from csakit.integrations.sglang.hook import Stock, refuse_if, step_of
+from csakit.layer.scratch import Scratch
 from csakit.ops.formats import Format, as_table
-from csakit.ops.library import native, workspace
+from csakit.ops.library import native
 
 # A row takes at most 10 KiB of a GPU's workspace: its projection and its pooled entry, in fp32.
 _KEPT_ROWS, _KEPT_BYTES = 256, 3 << 20
@@ -33,7 +36,8 @@ def forward_compressor(self: Stock, x: torch.Tensor, forward_batch: Stock, layer
     # Either may have been padded beyond the rows that the plan names.
     rows = min(len(x), len(locations))
     wkv, wgate = weight.detach().chunk(2)
-    native.compress(
+    call = partial(
+        native.compress,
         hidden=x[:rows],
         events=events,
         writes=writes,
@@ -47,10 +51,15 @@ def forward_compressor(self: Stock, x: torch.Tensor, forward_batch: Stock, layer
         main_cache=cache.view(torch.uint8),
         main_format=format,
         main_page_size=page_size,
-        workspace=_kept_workspace(self, compressor, x.device) if max(rows, len(events)) <= _KEPT_ROWS else None,
         ratio=ratio,
         eps=compressor.norm.variance_epsilon,
     )
+    workspace = None
+    # Keeping one spares a small call on a GPU the launch that zeroes a new one.
+    if x.is_cuda and max(rows, len(events)) <= _KEPT_ROWS:
+        kind = rows, len(events), None if writes is None else len(writes), ratio, format, weight.shape
+        workspace = _scratch_of(self, compressor).fitting(kind, call, x.device, _KEPT_BYTES)
+    call(workspace=workspace)
 
 
 def _destination(backend: Stock, layer_id: int, compressor: Stock) -> tuple[torch.Tensor, Format, int]:
@@ -65,15 +74,10 @@ def _destination(backend: Stock, layer_id: int, compressor: Stock) -> tuple[torc
     return pool.get_extra_key_buffer(layer_id), "fp8", pool.get_extra_key_page_size(layer_id)
 
 
-def _kept_workspace(backend: Stock, compressor: Stock, device: torch.device) -> torch.Tensor | None:
-    """Spares a small call on a GPU the launch that zeroes a new workspace.
-
-    A backend runs one layer at a time, but that layer's two compressors at once, so it keeps one for each of them.
-    """
-    if device.type != "cuda":
-        return None
-    name = "_csakit_index_workspace" if compressor.is_in_indexer else "_csakit_main_workspace"
-    # One made during a capture would be zeroed only when that graph is replayed, and others might use it first.
-    if not hasattr(backend, name) and not torch.cuda.is_current_stream_capturing():
-        setattr(backend, name, workspace(_KEPT_BYTES, device))
-    return getattr(backend, name, None)
+def _scratch_of(backend: Stock, compressor: Stock) -> Scratch:
+    """A backend runs one layer at a time, but that layer's two compressors at once, so it keeps one for each."""
+    name = "_csakit_index_scratch" if compressor.is_in_indexer else "_csakit_main_scratch"
+    if not hasattr(backend, name):
+        setattr(backend, name, Scratch())
+    scratch: Scratch = getattr(backend, name)
+    return scratch

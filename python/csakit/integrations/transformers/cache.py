@@ -31,8 +31,8 @@ class PagedLayer(DynamicSlidingWindowLayer):
         """`others` are the layers of the same cache."""
         super().__init__(sliding_window=shape.config.window)
         self.shape, self.format, self.record_past = shape, format, record_past
-        shared = (each._scratch for each in others if isinstance(each, PagedLayer))
-        self._scratch: Scratch = next(shared, Scratch())
+        shared = (each._workspaces for each in others if isinstance(each, PagedLayer))
+        self._workspaces: dict[torch.device, torch.Tensor] = next(shared, {})
         self.reset()
 
     def reset(self) -> None:
@@ -119,7 +119,7 @@ class PagedLayer(DynamicSlidingWindowLayer):
     def _decode_step(self, paged: PagedCache, batch: int) -> Step:
         """A cache's layers run in turn, so those on one device share their scratch memory."""
         step = paged.reusable_step(batch)
-        step.scratch = self._scratch
+        step.scratch = Scratch(self._workspaces)
         return step
 
     def _with_room(self, batch: int, columns: int, device: torch.device) -> PagedCache:
