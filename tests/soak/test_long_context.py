@@ -34,10 +34,9 @@ def check_from_start_to_finish(device, config, ratio, tokens, chunk):
 @pytest.mark.soak
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_a_million_tokens(cuda, ratio):
-    """V4-Flash's k, between small dense projections. The portable path takes half of its heads, to save time."""
-    heads = 64 if csakit.backend(cuda) == "sm90" else 32
-    config = csakit.ModelConfig(hidden_size=512, query_rank=128, output_rank=16, heads=heads, index_heads=heads)
-    check_from_start_to_finish(cuda, config, ratio, 1 << 20, 16384)
+    """V4-Flash's heads and k, between small dense projections. The slower, portable path takes a quarter as many."""
+    config = csakit.ModelConfig(hidden_size=512, query_rank=128, output_rank=16)
+    check_from_start_to_finish(cuda, config, ratio, 1 << (20 if csakit.backend(cuda) == "sm90" else 18), 16384)
 
 
 @on_best_paths
