@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -129,6 +130,22 @@ def test_heavy_row_runs_if_named(tmp_path, monkeypatch):
     monkeypatch.setattr(rows.Row, "heavy", True)
     _, (result,) = bench(tmp_path, "topk/1x2048", "--no-peers")
     assert result["peer_us"] == {}
+
+
+def test_the_compiled_peer_is_timed_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    _, (result,) = bench(tmp_path, "q_indexer/1", "--compiled")
+    assert list(result["peer_us"]) == ["torch", "compiled"]
+
+
+@pytest.mark.parametrize("row", [SMALL[0], rows.per_token("rope", 3)], ids=lambda row: row.name)
+def test_the_compiled_peer_gives_the_eager_ones_results(row, monkeypatch):
+    monkeypatch.setattr(peer_torch, "cpu_product", lambda: (torch.float32, 0))
+    results = []
+    for wrap in (lambda function: function, partial(torch.compile, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(0)
+        results.append(peer_torch.call_for(row.case(CPU), wrap)(0).sort().values)
+    torch.testing.assert_close(*results)
 
 
 def fail(*arguments, **options):

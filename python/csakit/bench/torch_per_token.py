@@ -1,4 +1,4 @@
-"""SGLang's per-token and expert calls in eager PyTorch, as far as the benchmark uses them.
+"""SGLang's per-token and expert calls in PyTorch, as far as the benchmark uses them.
 
 They return their results, and so are spared filling buffers and scattering bytes over pages.
 """
@@ -24,8 +24,20 @@ def quantise(rows: Tensor, power_of_two: bool = False, least: float = 1e-4) -> C
     return (rows / scales).to(FP8), scales[..., 0]
 
 
+def rotate(rows: Tensor, turns: Tensor) -> Tensor:
+    """Complex products are the faster eagerly, but the compiler cannot fuse them."""
+    if not torch.compiler.is_compiling():
+        return plain.rotate(rows, turns)
+    kept, pairs = rows.tensor_split([-2 * turns.shape[-1]], -1)
+    (cosines, sines), (a, b) = (
+        torch.view_as_real(turns.resolve_conj()).unbind(-1),
+        pairs.unflatten(-1, (-1, 2)).unbind(-1),
+    )
+    return torch.cat([kept, torch.stack([a * cosines - b * sines, a * sines + b * cosines], -1).flatten(-2)], -1)
+
+
 def fused_rope_inplace(q: Tensor, k: None, turns: Tensor, positions: Tensor, inverse: bool) -> Tensor:
-    return q.copy_(plain.rotate(q.float(), turns[positions, None].conj() if inverse else turns[positions, None]))
+    return q.copy_(rotate(q.float(), turns[positions, None].conj() if inverse else turns[positions, None]))
 
 
 def fused_q_norm_rope(q: Tensor, out: Tensor | None, eps: float, turns: Tensor, positions: Tensor) -> Tensor:
@@ -47,7 +59,7 @@ def fused_store_cache(rows: Tensor, *target: object, **layout: object) -> Coded:
 def fused_k_norm_rope_flashmla(
     kv: Tensor, weight: Tensor, eps: float, turns: Tensor, positions: Tensor, *target: object
 ) -> Coded:
-    return fused_store_cache(plain.rotate(plain.normalise(kv.float(), weight, eps), turns[positions]))
+    return fused_store_cache(rotate(plain.normalise(kv.float(), weight, eps), turns[positions]))
 
 
 def dequantize_k_cache_paged_dsv4(cache: Tensor, locations: Tensor, page_size: int, out: Tensor) -> Tensor:

@@ -40,6 +40,9 @@ def bench(
         Path | None, typer.Option(metavar="FILE", help="Also draw each row's speed beside its peer.")
     ] = None,
     with_peers: Annotated[bool, typer.Option("--peers/--no-peers", help="Time the installed peers too.")] = True,
+    compiled: Annotated[
+        bool, typer.Option("--compiled", help="On a CPU, also time PyTorch under torch.compile, which takes a while.")
+    ] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Print the names of the rows, and stop.")] = False,
 ) -> None:
     """Time the operators, beside the device's limit and each installed peer."""
@@ -52,6 +55,10 @@ def bench(
     if json_file is not None:
         require_writable(json_file)
     peers = installed_peers(device) if with_peers else []
+    if compiled:
+        if device.type != "cpu":
+            raise ValueError("--compiled is a peer for CPUs: give --device cpu")
+        peers.append("compiled")
     if plot is not None:
         require_plottable(plot)
         require_writable(plot)
