@@ -14,8 +14,8 @@
 namespace csakit {
 namespace {
 
-/// Rows that a task reads or writes, at least: about ten microseconds of work.
-constexpr int kTaskRows = 64;
+/// Rows that a task reads or writes, at least: about ten microseconds of work, if they are not in the cache.
+constexpr int kTaskRows = 8;
 
 using Pool = Softmax<Floats, VectorMath>;
 
@@ -185,7 +185,7 @@ void for_each_branch(const CompressParams& params, const Body& body) {
 template <>
 void launch<kTarget>(const CompressParams& params, const Context& context) {
   const PlanView& plan = params.plan;
-  if (params.hidden_size > 0) project(params, context.threads);
+  if (params.hidden_size > 0) project(params, context);
   const int event_rows = plan.decode ? window_of(plan.ratio) / plan.ratio : window_of(plan.ratio);
   for_each_index(context.threads, plan.event_count, ceil_div(kTaskRows, event_rows), [&](int64_t index) {
     const auto event = static_cast<int>(index);

@@ -83,6 +83,12 @@ CSAKIT_INLINE void prefetch(const uint8_t* address, int64_t stride = kLineBytes)
   asm volatile("");  // Or GCC takes a function that only prefetches for one without effect, and drops its calls.
 }
 
+/// Starts loading the `bytes` that lie this far ahead of a loop over memory. A CPU's own prefetcher stops at each page.
+inline constexpr int kAheadBytes = 4096;
+CSAKIT_INLINE void prefetch_ahead(const uint8_t* address, int bytes, int64_t ahead = kAheadBytes) {
+  for (int offset = 0; offset < bytes; offset += kLineBytes) prefetch<1, Level::kL1>(address + ahead + offset);
+}
+
 CSAKIT_INLINE Floats load_widened(const float* address) { return load(address); }
 
 /// From bf16.
@@ -108,9 +114,17 @@ CSAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-/// Both give `b` where either is NaN.
+/// Both give `b` where either is NaN. That is x86's instruction, which GCC does not always find.
+#ifdef __AVX512F__
+CSAKIT_INLINE Floats larger(Floats a, Floats b) { return Floats(_mm512_maskz_max_ps(0xFFFF, raw(a), raw(b))); }
+CSAKIT_INLINE Floats smaller(Floats a, Floats b) { return Floats(_mm512_maskz_min_ps(0xFFFF, raw(a), raw(b))); }
+#elif defined(__AVX2__)
+CSAKIT_INLINE Floats larger(Floats a, Floats b) { return Floats(_mm256_max_ps(raw(a), raw(b))); }
+CSAKIT_INLINE Floats smaller(Floats a, Floats b) { return Floats(_mm256_min_ps(raw(a), raw(b))); }
+#else
 CSAKIT_INLINE Floats larger(Floats a, Floats b) { return Floats(raw(a) > raw(b) ? raw(a) : raw(b)); }
 CSAKIT_INLINE Floats smaller(Floats a, Floats b) { return Floats(raw(a) < raw(b) ? raw(a) : raw(b)); }
+#endif
 
 /// Bit i is lane i of the mask.
 CSAKIT_INLINE uint32_t bits_of(Floats::mask_type mask) {

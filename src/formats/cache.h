@@ -46,6 +46,23 @@ struct Cache {
   CSAKIT_HD int entry_of(int64_t location) const { return static_cast<int>(location & ((1 << page_shift) - 1)); }
 };
 
+#ifndef __CUDA_ARCH__
+/// `code(i)` for every i. The loops are flat so that the compiler vectorises them, and apart so that it narrows once.
+template <int N, int CodeBits>
+CSAKIT_HD Words<N * CodeBits / 32> packed_codes(const auto& code) {
+  uint32_t wide[N];
+  for (int i = 0; i < N; ++i) wide[i] = code(i);
+  uint8_t bytes[N];
+  for (int i = 0; i < N; ++i) bytes[i] = static_cast<uint8_t>(wide[i]);
+  if constexpr (CodeBits == 4) {
+    uint16_t pairs[N / 2];
+    memcpy(pairs, bytes, sizeof(pairs));
+    for (int i = 0; i < N / 2; ++i) bytes[i] = static_cast<uint8_t>(pairs[i] | pairs[i] >> 4);
+  }
+  return Words<N * CodeBits / 32>::load(bytes);
+}
+#endif
+
 template <int N>
 CSAKIT_HD Words<N / 4> e4m3_codes(const float* values, float factor) {
   Words<N / 4> words;
@@ -56,9 +73,7 @@ CSAKIT_HD Words<N / 4> e4m3_codes(const float* values, float factor) {
                       to_e4m3_pair(values[i + 2] * factor, values[i + 3] * factor) << 16;
   }
 #else
-  uint8_t codes[N];  // One flat loop, which the compiler vectorises.
-  for (int i = 0; i < N; ++i) codes[i] = static_cast<uint8_t>(to_e4m3(values[i] * factor));
-  memcpy(&words, codes, sizeof(words));
+  words = packed_codes<N, 8>([&](int i) { return to_e4m3(values[i] * factor); });
 #endif
   return words;
 }
@@ -110,19 +125,26 @@ struct IndexCodes {
   CSAKIT_HD void code_fp4(const Row<kIndexWidth, N>& row) {
     static_assert(N == 4 || N % 8 == 0, "a lane codes half a word or whole ones");
     constexpr int kSpan = lesser(N, int{kFp4Group});
+    float scaled[N];
     CSAKIT_UNROLL
     for (int offset = 0; offset < N; offset += kSpan) {
       const uint32_t exponent = e2m1_exponent(row.template group_amax<kFp4Group>(offset));
       const float factor = power_of_two(254 - exponent);
       scale |= exponent << ((row.first + offset) / kFp4Group * 8);
       CSAKIT_UNROLL
-      for (int i = offset; i < offset + kSpan; i += 8) {
-        uint32_t word = 0;
-        CSAKIT_UNROLL
-        for (int j = 0; j < lesser(N, 8); ++j) word |= to_e2m1(row.v[i + j] * factor) << (4 * j);
-        words.at[i / 8] = word;
-      }
+      for (int i = offset; i < offset + kSpan; ++i) scaled[i] = row.v[i] * factor;
     }
+#ifdef __CUDACC__
+    CSAKIT_UNROLL
+    for (int i = 0; i < N; i += 8) {
+      uint32_t word = 0;
+      CSAKIT_UNROLL
+      for (int j = 0; j < lesser(N, 8); ++j) word |= to_e2m1(scaled[i + j]) << (4 * j);
+      words.at[i / 8] = word;
+    }
+#else
+    words = packed_codes<N, 4>([&](int i) { return to_e2m1(scaled[i]); });
+#endif
     CSAKIT_UNROLL
     for (int distance = kFp4Group / kSpan; distance < kIndexWidth / N; distance *= 2) {
       scale |= partner_value(scale, distance);

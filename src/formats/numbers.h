@@ -107,13 +107,15 @@ CSAKIT_HD uint32_t to_f16(float value) {
 
 /// Clamps to +-448 and rounds to nearest even. NaN becomes +448.
 CSAKIT_HD uint32_t to_e4m3(float value) {
-  const float capped = value < kE4m3Max ? value : kE4m3Max;
-  const auto bits = bits_as<uint32_t>(capped);
-  const uint32_t magnitude = lesser(bits & 0x7FFFFFFFU, bits_as<uint32_t>(float{kE4m3Max}));
-  const uint32_t normal = (magnitude - (120U << 23) + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
-  // A unit in the last place of 2^14 is 2^-9, the step of the subnormals, so the addition does the rounding.
-  const uint32_t subnormal = bits_as<uint32_t>(bits_as<float>(magnitude) + 16384.0F) & 0xFU;
-  return ((bits >> 24) & 0x80U) | (magnitude < (121U << 23) ? subnormal : normal);
+  // No comparison picks between values, since a host compiler vectorises those poorly.
+  const auto bits = bits_as<uint32_t>(value);
+  const uint32_t size = bits & 0x7FFFFFFFU;
+  const uint32_t sign = (bits & ~(0x7F800000U - size)) >> 31;
+  const uint32_t magnitude = lesser(size, bits_as<uint32_t>(float{kE4m3Max}));
+  const uint32_t binade = greater(magnitude & 0x7F800000U, 121U << 23);
+  // The last place of this is the code's step, so the addition does the rounding. Its 56 takes off the binade's bias.
+  const auto rounder = bits_as<float>(binade + (20U << 23) + 56);
+  return ((bits_as<uint32_t>(bits_as<float>(magnitude) + rounder) + (binade >> 20)) & 0x7FU) | sign << 7;
 }
 
 CSAKIT_HD float from_e4m3(uint32_t code) {
