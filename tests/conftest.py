@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import csakit
 
-CPU_PATHS = ["baseline", "avx2", "avx512"]
+CPU_PATHS = ["baseline", "avx2", "avx512", "amx"]
 CUDA_PATHS = ["sm80", "sm90"]
 
 # The device fixture holds no state between examples, so sharing it among them is safe.

@@ -20,11 +20,13 @@ struct CSAKIT_API TypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-/// The code paths, each kind of device's lowest first. `kSm80` serves every GPU from Ampere on.
-enum class Backend : uint8_t { kBaseline, kAvx2, kAvx512, kSm80, kSm90 };
+/// The code paths, each kind of device's lowest first. `kAmx` is `kAvx512` with its products on AMX tiles; on Linux,
+/// asking whether it is supported gets the process the kernel's permission for those. `kSm80` serves every GPU from
+/// Ampere on.
+enum class Backend : uint8_t { kBaseline, kAvx2, kAvx512, kAmx, kSm80, kSm90 };
 
-constexpr std::array<std::string_view, 5> names_of(Backend /*tag*/) {
-  return {"baseline", "avx2", "avx512", "sm80", "sm90"};
+constexpr std::array<std::string_view, 6> names_of(Backend /*tag*/) {
+  return {"baseline", "avx2", "avx512", "amx", "sm80", "sm90"};
 }
 
 /// Whether this build has the path and the device can run it.

@@ -1,172 +1,258 @@
-// Maths:   for each tile of entries E: logits = Q E^T, then sums = sums * rescale + weights E.
-// Traffic: an entry is decoded once for each task, against 2 kFLOP a head; bound by the two tile products.
+// Maths:   for each tile of entries E: logits = E Q^T, then sums = sums * rescale + weights^T E.
+// Traffic: an entry is decoded once for each task, against 2 kFLOP a head; bound by the two tile products. Heads lie
+//          across the lanes of the logits, so neither the entries nor the softmax need a transposition.
 // Threads: a task is up to 64 heads of one token. A head's bits do not depend on the others.
 #include "attend/params.h"
 #include "cpu/codings.h"
+#include "cpu/packing.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
 
 namespace csakit {
 namespace {
 
-constexpr int kTile = kSlotAlignment;
-constexpr int kTileHeads = 4;
 constexpr int kMostHeads = 64;
-constexpr int kVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kPanel = kVectors * kLanes;
-constexpr int kGroups = kEntryWidth / kEntryGroup;
-static_assert(kEntryGroup == kTile, "one product type serves both depths");
+constexpr int kEntryWords = kEntryWidth / 2;
+/// The cells of a tile's weights, and of the slice of the queries that stays in L1.
+constexpr int kTileCells = 64;
+constexpr int kSliceCells = 128;
+constexpr int kPanelWidth = kTileVectors * kLanes;
 
 /// An FP8 entry's values, as bf16.
-void decode(const EntryAddress& entry, uint16_t* values) {
+CSAKIT_INLINE void decode(const EntryAddress& entry, uint32_t* words) {
   constexpr int kCoded = kEntryWidth - kRopeWidth;
   for (int channel = 0; channel < kCoded; channel += kVectorBytes) {
-    const Bits words = load_bits(entry.data + channel);
-    const float scale = power_of_two(entry.scales[channel / kEntryGroup]);
-    const auto value = [&](int index) { return as_bits(small_float<4, 3>(words, index) * scale); };
-    const auto pair = [&](int first) { return value(first) >> 16 | (value(first + 1) & 0xFFFF0000U); };
-    store_interleaved(values + channel, pair(0), pair(2));
+    widen_e4m3(entry.data + channel, entry.scales[channel / kEntryGroup], words + channel / 2);
   }
-  memcpy(values + kCoded, entry.data + kCoded, kRopeWidth * sizeof(uint16_t));
+  memcpy(words + kCoded / 2, entry.data + kCoded, kRopeWidth * sizeof(uint16_t));
 }
+
+/// Lists a token's entries a tile at a time, and fetches each tile while the one before is used.
+template <int Tile>
+class EntryQueue {
+ public:
+  EntryQueue(const AttendParams& params, int token) : params_(params), lists_(params.lists, token), token_(token) {}
+
+  /// Lists the next tile. False if there is none.
+  bool advance() {
+    count_ = fetched_ = 0;
+    for (; slot_ < lists_.slots() && count_ < Tile; ++slot_) {
+      addresses_[count_] = lists_.address(slot_, params_.lists.index(token_, slot_));
+      if (addresses_[count_].data != nullptr) ++count_;
+    }
+    return count_ > 0;
+  }
+
+  [[nodiscard]] int count() const { return count_; }
+
+  CSAKIT_INLINE void fetch_one() {
+    if (fetched_ == count_) return;
+    const EntryAddress& entry = addresses_[fetched_++];
+    prefetch<kFp8Lines>(entry.data);
+    if (params_.format != Format::kBf16) return prefetch<1>(entry.scales);
+    prefetch<2 * kEntryWidth / kLineBytes - kFp8Lines>(entry.data + kFp8Lines * kLineBytes);
+  }
+
+  /// Entries are taken in order.
+  const EntryAddress& take(int i) {
+    while (fetched_ < lesser(i + kLeastAhead, count_)) fetch_one();
+    return addresses_[i];
+  }
+
+ private:
+  static constexpr int kFp8Lines = (kEntryWidth + kRopeWidth) / kLineBytes;
+  static constexpr int kLeastAhead = 6;
+
+  const AttendParams& params_;
+  TokenLists lists_;
+  EntryAddress addresses_[Tile];
+  int token_, slot_ = 0, count_ = 0, fetched_ = 0;
+};
 
 template <class Cells>
 class Attender {
  public:
   Attender(const AttendParams& params, int token, int first_head, int heads)
-      : params_(params),
+      : queue_(params, token),
+        params_(params),
         token_(token),
         first_head_(first_head),
         heads_(heads),
-        padded_heads_(round_up(heads, kTileHeads)),
+        vectors_(ceil_div(heads, kLanes)),
         angles_(params.angles(token)) {}
 
   void run() {
-    load_queries();
-    memset(sums_, 0, padded_heads_ * sizeof(sums_[0]));
-    const TokenLists lists(params_.lists, token_);
-    count_ = 0;
-    for (int slot = 0; slot < lists.slots(); ++slot) {
-      const EntryAddress entry = lists.address(slot, params_.lists.index(token_, slot));
-      if (entry.data == nullptr) continue;
-      prefetch<kEntryWidth / kLineBytes + 1>(entry.data);
-      prefetch<1>(entry.scales);
-      addresses_[count_] = entry;
-      if (++count_ == kTile) absorb();
+    bool more = queue_.advance();
+    if (!more) memset(sums_, 0, heads_ * sizeof(sums_[0]));
+    for (int vector = 0; more && vector < vectors_; ++vector) load_queries(vector);
+    for (bool adds = false; more; adds = true) {
+      const int count = queue_.count();
+      const int padded = round_up(count, kLanes * Cells::kValues);
+      load_entries(count, padded);
+      more = queue_.advance();
+      multiply_keys(padded);
+      for (int vector = 0; vector < vectors_; ++vector) weigh(vector, count, padded, adds);
+      add_values(padded / Cells::kValues, adds);
     }
-    if (count_ > 0) absorb();
     for (int head = 0; head < heads_; ++head) finish(head);
   }
 
  private:
-  using Product = Operands<Cells, Bf16Coding, kTile / 2>;
-  using Block = Floats[kTileHeads][kVectors];
+  using Pack = Packing<Cells, Bf16Coding, kEntryWords>;
+  static constexpr int kTile = kTileCells * Cells::kValues;
 
-  static Bf16Coding coding_at(int /*word*/) { return {}; }
-
-  void load_queries() {
-    for (int head = 0; head < padded_heads_; ++head) {
-      const uint8_t* query = params_.queries.row(token_, first_head_ + lesser(head, heads_ - 1));
-      float squares = 0;
-      for (int group = 0; group < kGroups; ++group) {
-        auto words = Words<kEntryGroup / 2>::load(query + group * Product::kBytes);
-        if (params_.normalize) squares += add_squares(words, 0);
-        if (params_.rotate && group == kGroups - 1) words = rotated(words, angles_);
-        Product::pack_row(reinterpret_cast<const uint8_t*>(words.at), Product::kBytes, coding_at,
-                          queries_[group][head]);
-      }
-      factors_[head] = params_.logit_factor(squares);
-    }
+  auto fetcher() {
+    return [this](unsigned d) {
+      if (d % 32 == 0) queue_.fetch_one();
+    };
   }
 
-  void absorb() {
-    for (int i = 0; i < kTile; ++i) {
-      if (i >= count_) {
-        memset(entries_[i], 0, sizeof(entries_[i]));
-      } else if (params_.format == Format::kBf16) {
-        memcpy(entries_[i], addresses_[i].data, kEntryWidth * sizeof(uint16_t));
+  void load_queries(int vector) {
+    const int first = vector * kLanes;
+    const int count = lesser(kLanes, heads_ - first);
+    Words<kEntryWords> rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      for (int entry = 0; entry < kTile / kMostHeads; ++entry) queue_.fetch_one();
+      Floats squares[2] = {};
+      if (i < count) rows[i] = Words<kEntryWords>::load(params_.queries.row(token_, first_head_ + first + i));
+      for (int word = 0; i < count && params_.normalize && word < kEntryWords; word += kLanes) {
+        CSAKIT_UNROLLED
+        for (int part = 0; part < 2; ++part) {
+          const Floats values = as_floats(Bf16Coding().cell<SingleCells>(load(rows[i].at + word), part));
+          squares[part] = multiply_add(values, values, squares[part]);
+        }
+      }
+      factors_[first + i] = i < count ? params_.logit_factor(reduce(squares[0] + squares[1])) : 0;
+      if (i < count && params_.rotate) {
+        uint32_t* tail = rows[i].at + kEntryWords - kRopeWidth / 2;
+        rotated(Words<kRopeWidth / 2>::load(tail), angles_).store(tail);
+      }
+    }
+    Pack::columns(reinterpret_cast<const uint8_t*>(rows), sizeof(rows[0]), count, Pack::kBytes, kPlainWords,
+                  query_panel(vector));
+  }
+
+  auto query_panel(int vector) {
+    return matrix(queries_[vector / kTileVectors]).from(0, vector % kTileVectors * kLanes);
+  }
+
+  void load_entries(int count, int padded) {
+    for (int i = 0; i < count; ++i) {
+      const EntryAddress& entry = queue_.take(i);
+      if (params_.format == Format::kBf16) {
+        Pack::row(entry.data, Pack::kBytes, kPlainWords, entries_[i]);
+      } else if constexpr (Cells::kValues == 2) {
+        decode(entry, entries_[i]);
       } else {
-        decode(addresses_[i], entries_[i]);
+        alignas(kLineBytes) uint32_t words[kEntryWords];
+        decode(entry, words);
+        Pack::row(words, Pack::kBytes, kPlainWords, entries_[i]);
       }
     }
-    for (int first = 0; first < count_; first += kPanel) multiply_keys(first);
-    for (int head = 0; head < padded_heads_; ++head) weigh(head);
-    for (int first = 0; first < kEntryWidth; first += kPanel) add_values(first);
-    count_ = 0;
+    memset(entries_ + count, 0, (padded - count) * sizeof(entries_[0]));
   }
 
-  /// Sets `kPanel` columns of `rows` to `old_part(head, address)` plus the product with the panel.
-  template <int Width>
-  CSAKIT_INLINE void accumulate(const typename Product::RowCells* left, float (*rows)[Width], int first,
-                                const auto& old_part) {
-    for (int head = 0; head < padded_heads_; head += kTileHeads) {
-      Block block;
-      Product::multiply(left + head, panel_, block);
-      CSAKIT_UNROLLED
-      for (int i = 0; i < kTileHeads * kVectors; ++i) {
-        float* at = rows[head + i / kVectors] + first + i % kVectors * kLanes;
-        store(at, old_part(head + i / kVectors, at) + block[i / kVectors][i % kVectors]);
+  void multiply_keys(int entries) {
+    for (int vector = 0; vector < vectors_; vector += kTileVectors) {
+      for (int d = 0; d < Pack::kDepth; d += kSliceCells) {
+        Cells::multiply(Product{matrix(entries_).from(0, d), query_panel(vector).from(d, 0),
+                                matrix(logits_).from(0, vector * kLanes), entries,
+                                lesser(kTileVectors, vectors_ - vector), kSliceCells, d > 0},
+                        fetcher());
       }
     }
   }
 
-  void multiply_keys(int first) {
-    for (int group = 0; group < kGroups; ++group) {
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const auto* source = reinterpret_cast<const uint8_t*>(entries_[first + vector * kLanes] + group * kEntryGroup);
-        Product::pack_columns(source, sizeof(entries_[0]), kLanes, Product::kBytes, coding_at, panel_, vector,
-                              Nothing());
-      }
-      accumulate(queries_[group], products_, first,
-                 [&](int /*head*/, const float* at) { return group == 0 ? Floats(0) : load(at); });
+  /// Turns a vector of heads' logits into their rows of weights.
+  void weigh(int vector, int count, int padded, bool rescales) {
+    const int first = vector * kLanes;
+    const Floats factor = load(factors_ + first);
+    const auto logit = [&](int i) { return load(logits_[i] + first) * factor; };
+    Floats tops[2] = {-INFINITY, -INFINITY};
+    for (int i = 0; i < count; i += 2) {
+      tops[0] = larger(logit(i), tops[0]);
+      tops[1] = larger(logit(lesser(i + 1, count - 1)), tops[1]);
     }
-  }
-
-  void weigh(int head) {
-    float* row = products_[head];
-    for (int i = 0; i < kTile; ++i) row[i] = i < count_ ? row[i] * factors_[head] : -INFINITY;
-    Floats top = -INFINITY;
-    for (int i = 0; i < kTile; i += kLanes) top = larger(load(row + i), top);
-    Softmax& softmax = softmaxes_[head];
-    rescales_[head] = softmax.raise(hmax(top));
+    float lanes[kLanes];
+    store(lanes, larger(tops[0], tops[1]));
+    for (int i = 0; i < lesser(kLanes, heads_ - first); ++i) {
+      const float rescale = softmaxes_[first + i].raise(lanes[i]);
+      if (rescales && rescale != 1) {
+        for (float& sum : sums_[first + i]) sum *= rescale;
+      }
+      lanes[i] = softmaxes_[first + i].base;
+    }
+    const Floats base = load(lanes);
     Floats total = 0;
-    for (int i = 0; i < kTile; i += kLanes) {
-      const Floats weights = exponential((load(row + i) - softmax.base) * kLn2);
-      total += weights;
-      store(row + i, weights);
+    const auto weight = [&](int i) {
+      if (i >= count) return Bits(0);
+      const Floats value = exponential((logit(i) - base) * kLn2);
+      total += value;
+      const Bits bits = as_bits(value);
+      return (bits + 0x7FFFU + ((bits >> 16) & 1U)) & 0xFFFF0000U;
+    };
+    for (int cell = 0; cell < padded / Cells::kValues; cell += kLanes) {
+      Bits square[kLanes];
+      CSAKIT_UNROLLED
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = cell_of<Cells>(cell + i, [&](int j) { return as_floats(weight(j)); });
+      transpose(square);
+      CSAKIT_UNROLLED
+      for (int i = 0; i < kLanes; ++i) store(weights_[first + i] + cell, square[i]);
     }
-    softmax.total += reduce(total);
-    const auto codes = bf16_codes<kTile>(row);
-    Product::pack_row(reinterpret_cast<const uint8_t*>(codes.at), Product::kBytes, coding_at, weights_[head]);
+    store(lanes, total);
+    for (int i = 0; i < kLanes; ++i) softmaxes_[first + i].total += lanes[i];
   }
 
-  void add_values(int first) {
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const auto bits = [&](int i) { return as_bits(load_widened(entries_[i] + first + vector * kLanes)); };
-      Product::pack_words([&](int word) { return bits(2 * word) >> 16 | bits(2 * word + 1); }, panel_, vector);
+  /// The sums take turns: a vector of even channels, and one of odd ones.
+  void add_values(int depth, bool adds) {
+    for (int first = 0; first < kEntryWidth; first += kPanelWidth) {
+      const auto multiply = [&](const auto& columns) {
+        Cells::multiply(Product{matrix(weights_), columns, matrix(sums_).from(0, first),
+                                round_up(heads_, Cells::kRowMultiple), kTileVectors, depth, adds},
+                        fetcher());
+      };
+      if constexpr (Cells::kValues == 1) {
+        multiply(matrix(entries_).from(0, first));
+      } else {
+        alignas(kLineBytes) uint32_t panel[kTileCells][kPanelWidth];
+        for (int d = 0; d < depth; ++d) {
+          CSAKIT_UNROLLED
+          for (int i = 0; i < kPanelWidth; i += 2 * kLanes) {
+            const Bits earlier = load(entries_[2 * d] + (first + i) / 2);
+            const Bits later = load(entries_[2 * d + 1] + (first + i) / 2);
+            store(panel[d] + i, (earlier & 0xFFFFU) | later << 16);
+            store(panel[d] + i + kLanes, earlier >> 16 | (later & 0xFFFF0000U));
+          }
+        }
+        multiply(matrix(panel));
+      }
     }
-    accumulate(weights_, sums_, first, [&](int head, const float* at) { return load(at) * rescales_[head]; });
   }
 
   void finish(int head) {
     const float factor = AttendParams::output_factor(softmaxes_[head], params_.sink_of(first_head_ + head));
-    for (float& sum : sums_[head]) sum *= factor;
-    if (params_.unrotate) turn_pairs<kRopeWidth>(sums_[head] + kEntryWidth - kRopeWidth, angles_, -1);
-    store_floats<kEntryWidth>(params_.output.row(token_, first_head_ + head), DType::kBf16, 0, sums_[head]);
+    alignas(kLineBytes) float values[kEntryWidth];
+    for (int i = 0; i < kEntryWidth; i += 2 * kLanes) {
+      const float* sums = sums_[head] + i;
+      store_interleaved(values + i, as_bits(load(sums) * factor), as_bits(load(sums + kLanes) * factor));
+    }
+    if (params_.unrotate) turn_pairs<kRopeWidth>(values + kEntryWidth - kRopeWidth, angles_, -1);
+    store_floats<kEntryWidth>(params_.output.row(token_, first_head_ + head), DType::kBf16, 0, values);
     params_.store_statistics(token_, first_head_ + head, softmaxes_[head]);
   }
 
-  typename Product::template Panel<kVectors> panel_;
-  // The spare line in each row keeps a column from falling into a few sets of the cache.
-  uint16_t entries_[kTile][kEntryWidth + kLineBytes / 2];
-  typename Product::RowCells queries_[kGroups][kMostHeads], weights_[kMostHeads];
-  float products_[kMostHeads][kTile], sums_[kMostHeads][kEntryWidth];
-  float factors_[kMostHeads], rescales_[kMostHeads];
+  // The spare line in a long row keeps a column from falling into a few sets of the cache.
+  static constexpr int kSpare = kLineBytes / 4;
+  alignas(kLineBytes) uint32_t entries_[kTile][Pack::kDepth + kSpare];
+  uint32_t queries_[kMostHeads / kPanelWidth][Pack::kDepth][kPanelWidth], weights_[kMostHeads][kTileCells];
+  float logits_[kTile][kMostHeads], sums_[kMostHeads][kEntryWidth + kSpare], factors_[kMostHeads];
   Softmax softmaxes_[kMostHeads];
-  EntryAddress addresses_[kTile];
+  EntryQueue<kTile> queue_;
   const AttendParams& params_;
-  int token_, first_head_, heads_, padded_heads_, count_ = 0;
+  int token_, first_head_, heads_, vectors_;
   const float* angles_;
+  Cells cells_;
 };
 
 }  // namespace
@@ -177,9 +263,9 @@ void reserve_scratch<kTarget>(AttendParams& /*params*/, const Context& /*context
 template <>
 void launch<kTarget>(const AttendParams& params, const Context& context) {
   const int wanted_groups = greater(ceil_div(params.heads, kMostHeads), ceil_div(context.threads, params.tokens));
-  const int task_heads = round_up(ceil_div(params.heads, wanted_groups), kTileHeads);
+  const int task_heads = round_up(ceil_div(params.heads, wanted_groups), kLanes);
   const int groups = ceil_div(params.heads, task_heads);
-  with_cells([&]<class Cells>() {
+  with_cells(context.backend, [&]<class Cells>() {
     for_each_task(context.threads, int64_t{params.tokens} * groups, [&](int64_t task, int /*thread*/) {
       const auto first_head = static_cast<int>(task % groups) * task_heads;
       Attender<Cells>(params, static_cast<int>(task / groups), first_head,

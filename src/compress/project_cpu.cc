@@ -3,20 +3,27 @@
 // Traffic: a few tokens are bound by one read of the weights, many by the product. Weights are transposed as they
 //          are read, so they need no prepared copy.
 // Threads: a task is a block of tokens by a block of channels, whose sums stay in L2 from slice to slice.
+#include <type_traits>
+
 #include "compress/project.h"
+#include "cpu/packing.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
+
+#ifdef __AVX512F__
+#include "compress/project_amx.h"
+#endif
 
 namespace csakit {
 namespace {
 
 // Measured on Zen 5. Tiles fill the registers, and a panel takes at most 32 KiB.
-constexpr int kTileTokens = 6;
-constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kPanelChannels = kPanelVectors * kLanes;
+constexpr int kTileTokens = SingleCells::kRows;
+constexpr int kPanelChannels = kTileVectors * kLanes;
 /// Up to this many tokens, weights go from memory to the product with no panel.
 constexpr int kStreamTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kStreamVectors = 2;
+constexpr int kStreamAhead = 256;
 constexpr int kSliceCells = 128;
 constexpr int kMaxTaskTokens = 384;
 constexpr int kMinTaskChannels = 64;
@@ -24,15 +31,14 @@ constexpr int kMaxTaskChannels = 256;
 
 using Slice = uint32_t[kSliceCells];
 
-/// The size of tasks. Channels are numbered through the rows of both branches.
+/// The size of tasks.
 struct Blocking {
   int tokens = 0, channels = kMinTaskChannels;
   int token_blocks = 0, channel_blocks = 0;
 
   Blocking(const CompressParams& params, int threads) {
     const int all_tokens = greater(params.plan.tokens, 1);
-    int all_channels = 0;
-    for (int b = 0; b < params.branch_count; ++b) all_channels += params.branches[b].columns();
+    const int all_channels = Channels::count(params);
     tokens = round_up(ceil_div(all_tokens, ceil_div(all_tokens, kMaxTaskTokens)), kTileTokens);
     token_blocks = ceil_div(all_tokens, tokens);
     // Wide tasks pack the tokens less often, but each thread needs several tasks to even out the load.
@@ -44,22 +50,6 @@ struct Blocking {
   }
 
   [[nodiscard]] int64_t tasks() const { return int64_t{token_blocks} * channel_blocks; }
-};
-
-/// The weights and the sums of the channels from one on.
-struct Channels {
-  Rows weights, sums;
-
-  Channels(const CompressParams& params, int channel) {
-    const bool second = channel >= params.branches[0].columns();
-    const BranchParams& branch = params.branches[second ? 1 : 0];
-    const int column = second ? channel - params.branches[0].columns() : channel;
-    const int outputs = branch.columns() / 2;
-    weights = column < outputs ? branch.wkv : branch.wgate;
-    weights.data = weights.row(column < outputs ? column : column - outputs);
-    sums = branch.rows;
-    sums.data += column * sizeof(float);
-  }
 };
 
 template <class Cells>
@@ -82,18 +72,12 @@ class Task {
     }
     for (int channel = first_channel_; channel < end_channel_; channel += kStreamVectors * kLanes) {
       const Channels channels(params_, channel);
-      for_each_slice([&] {
-        add_tile<kStreamTokens, kStreamVectors>(0, channels.sums, [&](auto& tile) {
-          Product::multiply_unpacked(slices_, channels.weights.data + offset_, channels.weights.stride, bytes_left(),
-                                     tile);
-        });
-      });
+      for_each_slice([&] { add_streamed(channels); });
     }
   }
 
  private:
-  using Product = Operands<Cells, Bf16Coding, kSliceCells * Cells::kValues / Bf16Coding::kValues>;
-  static constexpr auto kCodingAt = [](int /*word*/) { return Bf16Coding{}; };
+  using Pack = Packing<Cells, Bf16Coding, kSliceCells * Cells::kValues / Bf16Coding::kValues>;
 
   [[nodiscard]] int bytes_left() const { return 2 * params_.hidden_size - offset_; }
   [[nodiscard]] const uint8_t* hidden_slice(int token) const {
@@ -101,9 +85,9 @@ class Task {
   }
 
   void for_each_slice(const auto& body) {
-    for (offset_ = 0; bytes_left() > 0; offset_ += Product::kBytes) {
+    for (offset_ = 0; bytes_left() > 0; offset_ += Pack::kBytes) {
       for (int token = 0; token < tokens_; ++token) {
-        Product::pack_row(hidden_slice(token), bytes_left(), kCodingAt, slices_[token]);
+        Pack::row(hidden_slice(token), bytes_left(), kPlainWords, slices_[token]);
       }
       body();
     }
@@ -112,54 +96,94 @@ class Task {
   /// Memory stays busy throughout: half of the next panel is fetched during the packing and half beside the product.
   void add_panel(int channel) {
     constexpr unsigned kHalf = kPanelChannels / 2;
-    constexpr int kSliceLines = Product::kBytes / kLineBytes;
+    constexpr int kSliceLines = Pack::kBytes / kLineBytes;
     const bool last = channel + kPanelChannels == end_channel_;
     const Channels channels(params_, channel);
     Rows next = Channels(params_, last ? first_channel_ : channel + kPanelChannels).weights;
-    next.data += offset_ + (last ? Product::kBytes : 0);
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      Product::pack_columns(channels.weights.row(vector * kLanes) + offset_, channels.weights.stride, kLanes,
-                            bytes_left(), kCodingAt, panel_, vector, [&](int offset) {
-                              prefetch<kLanes / 2>(next.row(vector * kLanes / 2) + offset, next.stride);
-                            });
+    next.data += offset_ + (last ? Pack::kBytes : 0);
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      Pack::columns(channels.weights.row(vector * kLanes) + offset_, channels.weights.stride, kLanes, bytes_left(),
+                    kPlainWords, matrix(panel_).from(0, vector * kLanes),
+                    [&](int offset) { prefetch<kLanes / 2>(next.row(vector * kLanes / 2) + offset, next.stride); });
     }
     const auto fetch_rest = [next](unsigned d) {
       constexpr unsigned kSteps = kSliceCells / kSliceLines;
       if (d % kSteps == 0) prefetch<kHalf>(next.row(kHalf) + d / kSteps * kLineBytes, next.stride);
     };
-    add_tile(0, channels.sums, [&](auto& tile) { Product::multiply(slices_, panel_, tile, fetch_rest); });
+    add_tile(channels, 0, fetch_rest);
     for (int token = kTileTokens; token < tokens_; token += kTileTokens) {
-      for (int i = 0; last && i < kTileTokens; ++i) prefetch<kSliceLines>(hidden_slice(token + i) + Product::kBytes);
-      add_tile(token, channels.sums, [&](auto& tile) { Product::multiply(slices_ + token, panel_, tile); });
+      for (int i = 0; last && i < kTileTokens; ++i) prefetch<kSliceLines>(hidden_slice(token + i) + Pack::kBytes);
+      add_tile(channels, token);
     }
   }
 
-  /// Adds what `multiply` gives for up to `Height` tokens to their sums.
-  template <int Height = kTileTokens, int Vectors = kPanelVectors>
-  void add_tile(int token, const Rows& sums, const auto& multiply) {
+  [[nodiscard]] Matrix<float> sums_at(const Channels& channels, int token) const {
+    return {channels.sums.row<float>(first_token_ + token), channels.sums.stride / 4};
+  }
+
+  template <class Beside = Nothing>
+  void add_tile(const Channels& channels, int token, Beside beside = {}) {
+    const int height = lesser(kTileTokens, tokens_ - token);
+    const Matrix<float> sums = sums_at(channels, token);
+    for (int i = 0; i < height; ++i) {
+      prefetch<ceil_div(4 * kPanelChannels, kLineBytes)>(reinterpret_cast<const uint8_t*>(sums[i]));
+    }
+    Cells::multiply(
+        Product{matrix(slices_ + token), matrix(panel_), sums, height, kTileVectors, kSliceCells, offset_ > 0}, beside);
+  }
+
+  /// The bits of `add_panel`, without the panel. A few tokens would use it only once, and reading memory at an even
+  /// pace is faster than reading it in bursts.
+  template <int Height = kStreamTokens>
+  [[gnu::noinline]] void add_streamed(const Channels& channels) {
     if constexpr (Height > 1) {
-      if (token + Height > tokens_) return add_tile<Height - 1, Vectors>(token, sums, multiply);
+      if (tokens_ < Height) return add_streamed<Height - 1>(channels);
     }
-    Floats tile[Height][Vectors];
-    for (int i = 0; i < Height; ++i)
-      prefetch<ceil_div(Vectors * kVectorBytes, kLineBytes)>(sums.row(first_token_ + token + i));
-    multiply(tile);
-    const bool first = offset_ == 0;
-    CSAKIT_UNROLLED
-    for (int i = 0; i < Height; ++i) {
-      auto* row = sums.row<float>(first_token_ + token + i);
+    const int64_t stride = channels.weights.stride;
+    const uint8_t* source = channels.weights.data + offset_;
+    const int bytes = bytes_left();
+    const Slice* slices = slices_;
+    Tile<Cells, Height, kStreamVectors> tile;
+#pragma GCC unroll 1
+    for (int first = 0; first < Pack::kBytes / 4; first += kLanes) {
       CSAKIT_UNROLLED
-      for (int j = 0; j < Vectors; ++j)
-        store(row + j * kLanes, first ? tile[i][j] : load(row + j * kLanes) + tile[i][j]);
+      for (int j = 0; j < kStreamVectors; ++j) {
+        const uint8_t* columns = source + j * kLanes * stride + 4 * first;
+        Bits square[kLanes];
+        load_square(columns, stride, kLanes, bytes - 4 * first, square);
+        if (4 * first % kLineBytes == 0) prefetch<kLanes, Level::kL1>(columns + kStreamAhead, stride);
+        transpose(square);
+        CSAKIT_UNROLLED
+        for (int d = 0; d < Pack::kParts * kLanes; ++d) {
+          const Bits cells = Bf16Coding().cell<Cells>(square[d % kLanes], d / kLanes);
+          CSAKIT_UNROLLED
+          for (int i = 0; i < Height; ++i) tile.add(i, j, slices[i][Pack::place(first, 0) + d], cells);
+        }
+      }
     }
+    tile.finish(sums_at(channels, 0), offset_ > 0);
   }
 
-  typename Product::template Panel<kPanelVectors> panel_;
+  alignas(kLineBytes) uint32_t panel_[kSliceCells][kPanelChannels];
   const CompressParams& params_;
   Slice* slices_;
   int first_token_, tokens_, first_channel_, end_channel_;
   int offset_ = 0;  ///< Where the slice starts in a row, in bytes.
 };
+
+template <class Cells>
+void project_with(const CompressParams& params, int threads, std::type_identity<Cells> /*cells*/) {
+  const Blocking blocking(params, threads);
+  for_each_task(threads, blocking.tasks(), [&](int64_t task, int thread) {
+    Task<Cells>(params, blocking, task, reinterpret_cast<Slice*>(params.scratch) + thread * blocking.tokens).run();
+  });
+}
+
+#ifdef __AVX512F__
+void project_with(const CompressParams& params, int threads, std::type_identity<AmxCells> /*cells*/) {
+  AmxProjection(params, threads).run();
+}
+#endif
 
 }  // namespace
 
@@ -170,18 +194,20 @@ void reserve_scratch<kTarget>(CompressParams& params, const Context& context, Ar
     const int64_t stride = params.branches[b].columns() * int64_t{sizeof(float)} + kLineBytes;
     params.branches[b].rows = {arena.take<uint8_t>(params.plan.tokens * stride), stride, 0, DType::kF32};
   }
+#ifdef __AVX512F__
+  if (context.backend == Backend::kAmx) {
+    params.scratch = arena.take<uint8_t>(AmxProjection(params, context.threads).scratch_bytes());
+    return;
+  }
+#endif
   const Blocking blocking(params, context.threads);
   const int threads = threads_for(context.threads, blocking.tasks());
   params.scratch = arena.take<uint8_t>(int64_t{sizeof(Slice)} * blocking.tokens * threads);
 }
 
-void CSAKIT_TARGET::project(const CompressParams& params, int threads) {
-  const Blocking blocking(params, threads);
-  with_cells([&]<class Cells>() {
-    for_each_task(threads, blocking.tasks(), [&](int64_t task, int thread) {
-      Task<Cells>(params, blocking, task, reinterpret_cast<Slice*>(params.scratch) + thread * blocking.tokens).run();
-    });
-  });
+void CSAKIT_TARGET::project(const CompressParams& params, const Context& context) {
+  with_cells(context.backend,
+             [&]<class Cells>() { project_with(params, context.threads, std::type_identity<Cells>()); });
 }
 
 }  // namespace csakit

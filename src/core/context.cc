@@ -14,6 +14,12 @@
 #include "core/gpu_code.h"
 #endif
 
+#if CSAKIT_WITH_X86 && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace csakit {
 namespace {
 
@@ -55,10 +61,31 @@ bool gpu_supports(Device /*device*/, Backend /*backend*/) { return false; }
 std::string refusal(Device /*device*/) { return "it was built without CUDA; build it again with nvcc 13 on the PATH"; }
 #endif
 
+#if CSAKIT_WITH_X86
+/// Linux lets a process use the tile registers once it has asked, and may refuse.
+bool amx_is_granted() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+  static const bool granted = [] {
+    unsigned unused = 0;
+    unsigned features = 0;
+    return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+           (features & kTilesAndBf16) == kTilesAndBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return granted;
+#else
+  return false;
+#endif
+}
+#endif
+
 bool cpu_supports(Backend backend) {
 #if CSAKIT_WITH_X86
   if (backend == Backend::kAvx2) return __builtin_cpu_supports("x86-64-v3") != 0;
   if (backend == Backend::kAvx512) return __builtin_cpu_supports("x86-64-v4") != 0;
+  if (backend == Backend::kAmx) return cpu_supports(Backend::kAvx512) && amx_is_granted();
 #endif
   return backend == Backend::kBaseline;
 }
@@ -73,7 +100,8 @@ std::optional<Backend> forced_path(Device device) {
     rest.remove_prefix(std::min(name.size() + 1, rest.size()));
     const auto* found = std::ranges::find(kNames, name);
     if (found == kNames.end()) {
-      throw ValueError("CSAKIT_BACKEND names '" + std::string(name) + "'; choose baseline, avx2, avx512, sm80 or sm90");
+      throw ValueError("CSAKIT_BACKEND names '" + std::string(name) +
+                       "'; choose baseline, avx2, avx512, amx, sm80 or sm90");
     }
     const auto backend = static_cast<Backend>(found - kNames.begin());
     if (is_cuda_path(backend) == device.is_cuda()) forced = backend;

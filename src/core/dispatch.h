@@ -30,7 +30,7 @@ enum class Order : uint8_t {
   kBeside,
 };
 
-/// Calls `body.template operator()<B>()` for the context's back end B.
+/// Calls `body.template operator()<B>()` for the context's back end B. AMX shares the build of AVX-512.
 template <class Body>
 auto dispatch(const Context& context, const Body& body) {
   if constexpr (is_built(Backend::kSm80)) {
@@ -39,7 +39,9 @@ auto dispatch(const Context& context, const Body& body) {
   }
   if constexpr (is_built(Backend::kAvx2)) {
     if (context.backend == Backend::kAvx2) return body.template operator()<Backend::kAvx2>();
-    if (context.backend == Backend::kAvx512) return body.template operator()<Backend::kAvx512>();
+    if (context.backend == Backend::kAvx512 || context.backend == Backend::kAmx) {
+      return body.template operator()<Backend::kAvx512>();
+    }
   }
   if (context.device.is_cuda()) throw ValueError("the context names a GPU but not a path that can serve it");
   return body.template operator()<Backend::kBaseline>();

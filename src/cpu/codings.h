@@ -25,7 +25,41 @@ CSAKIT_INLINE Floats small_float(Bits words, int index) {
 template <class Cells>
 CSAKIT_INLINE Bits cell_of(int part, const auto& value) {
   if constexpr (Cells::kValues == 1) return as_bits(value(part));
-  return (as_bits(value(2 * part)) >> 16) | as_bits(value(2 * part + 1));
+  const Bits first = as_bits(value(2 * part));
+  return first >> 16 | as_bits(value(2 * part + 1));
+}
+
+#ifdef __AVX512F__
+/// E4M3 codes as bf16 times 2^`exponent`, in 16-bit lanes, as if the format had no NaN. The results must be normal. A
+/// lane of `low` has its code in the low byte. One of `placed` has it four bits higher, and the sign on top.
+CSAKIT_INLINE Bits e4m3_as_bf16(__m512i low, __m512i placed, int exponent = 0) {
+  // Subnormal codes look up how far they lie from what a normal one's fields would give.
+  const __m512i bias = _mm512_set1_epi16(static_cast<int16_t>((120 + exponent) * 128));
+  const __m512i steps = _mm512_zextsi128_si512(_mm_setr_epi16(0, -0x110, -0xA0, -0x70, -0x40, -0x30, -0x20, -0x10));
+  const __m512i subnormals = _mm512_maskz_add_epi16(0xFE, bias, steps);
+  const __mmask32 subnormal = _mm512_testn_epi16_mask(low, _mm512_set1_epi16(0x78));
+  const __m512i fields = _mm512_and_si512(placed, _mm512_set1_epi16(static_cast<int16_t>(0x87F0)));
+  const __m512i values = _mm512_add_epi16(fields, _mm512_mask_permutexvar_epi16(bias, subnormal, low, subnormals));
+  return Bits(reinterpret_cast<RawBits>(values));
+}
+#endif
+
+/// A vector's worth of E4M3 codes, times the UE8M0 `scale`, into two vectors of bf16. NaN codes count as numbers.
+CSAKIT_INLINE void widen_e4m3(const uint8_t* codes, uint32_t scale, uint32_t* words) {
+#ifdef __AVX512F__
+  if (scale >= 10 && scale <= 246) [[likely]] {
+    CSAKIT_UNROLLED
+    for (int half = 0; half < 2; ++half) {
+      const __m512i low = _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes) + half));
+      store(words + half * kLanes, e4m3_as_bf16(low, _mm512_slli_epi16(low, 4), static_cast<int>(scale) - 127));
+    }
+    return;
+  }
+#endif
+  const Bits bytes = load_bits(codes);
+  const auto value = [&](int index) { return as_bits(small_float<4, 3>(bytes, index) * power_of_two(scale)); };
+  const auto pair = [&](int first) { return value(first) >> 16 | (value(first + 1) & 0xFFFF0000U); };
+  store_interleaved(words, pair(0), pair(2));
 }
 
 struct E4m3Coding {
@@ -33,10 +67,23 @@ struct E4m3Coding {
 
   template <class Cells>
   [[nodiscard]] CSAKIT_INLINE Bits cell(Bits words, int part) const {
-    Bits cells = cell_of<Cells>(part, [&](int index) { return small_float<4, 3>(words, index); });
+    Bits cells = numbers<Cells>(words, part);
     // One NaN cell makes the whole product NaN, so the first stands in for all four codes of its word.
     if (part == 0) where((((words & 0x7F7F7F7FU) + 0x01010101U) & 0x80808080U) != 0, cells) = 0xFFFFFFFFU;
     return cells;
+  }
+
+ private:
+  template <class Cells>
+  CSAKIT_INLINE static Bits numbers(Bits words, int part) {
+#ifdef __AVX512F__
+    if constexpr (Cells::kValues == 2) {
+      const auto lanes = reinterpret_cast<__m512i>(raw(words));
+      if (part == 0) return e4m3_as_bf16(lanes, _mm512_srai_epi16(_mm512_slli_epi16(lanes, 8), 4));
+      return e4m3_as_bf16(_mm512_srli_epi16(lanes, 8), _mm512_srai_epi16(lanes, 4));
+    }
+#endif
+    return cell_of<Cells>(part, [&](int index) { return small_float<4, 3>(words, index); });
   }
 };
 

@@ -1,29 +1,105 @@
 // The tile product, which serves projection, scoring and attention.
 //
-// Maths:   sums[i][j] = sum over d of rows[i][d] * columns[j][d], in fp32, for values that bf16 holds exactly. Every
+// Maths:   sums[i][j] = sum over d of rows[i][d] * columns[d][j], in fp32, for values that bf16 holds exactly. Every
 //          sum runs through d in one order, so its bits do not depend on the tile's shape or on its place there.
 // Layout:  operands are 32-bit cells, each one fp32 value or two bf16 ones. A row's cells are adjacent and are
-//          broadcast. Columns lie across the lanes of a panel, which is made by transposing and should stay in L1.
+//          broadcast. Columns lie across the lanes of a panel, which should stay in L1. cpu/packing.h makes both.
 #pragma once
 
 #include <cstdint>
 
+#include "cpu/matrix.h"
 #include "cpu/simd.h"
+#include "csakit/context.h"
+
+#ifdef __AVX512F__
+#include "cpu/amx.h"
+#endif
 
 namespace csakit::inline CSAKIT_TARGET {
 
+/// The widest tile of sums that fits the registers, at the height `kRows`.
+inline constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
+
+/// Sums in registers. They are raw vectors, since GCC would keep an array of `Floats` in memory.
+template <class Cells, int Height, int Vectors>
+struct Tile {
+  RawFloats at[Height][Vectors] = {};
+
+  CSAKIT_INLINE void add(int i, int j, Bits row_cell, Bits cells) {
+    at[i][j] = raw(Cells::accumulate(row_cell, cells, Floats(at[i][j])));
+  }
+
+  CSAKIT_INLINE void finish(const auto& sums, bool adds) const {
+    CSAKIT_UNROLLED
+    for (int i = 0; i < Height * Vectors; ++i) {
+      float* address = sums[i / Vectors] + i % Vectors * kLanes;
+      const Floats sum(at[i / Vectors][i % Vectors]);
+      store(address, adds ? load(address) + sum : sum);
+    }
+  }
+};
+
+/// The product for cells that a vector instruction multiplies.
+template <class Instruction>
+struct VectorCells : Instruction {
+  static constexpr int kRowMultiple = 1;
+  /// The height at which the product is fastest.
+  static constexpr int kRows = 6;
+
+  /// `beside(d)` runs at each step, for prefetches that would stall if they were issued all at once.
+  template <int Vectors = kTileVectors, class Beside = Nothing>
+  static void multiply(const auto& product, Beside beside = {}, int vector = 0) {
+    // A narrow tile is taller, or it would wait for its own sums.
+    constexpr int kHeight = Vectors == kTileVectors ? kRows : Vectors == 1 ? 12 : 8;
+    for (; vector + Vectors <= product.vectors; vector += Vectors) strip<kHeight, Vectors>(product, 0, vector, beside);
+    if constexpr (Vectors > 1) {
+      if (vector < product.vectors) multiply<Vectors / 2>(product, beside, vector);
+    }
+  }
+
+ private:
+  template <int Height, int Vectors>
+  CSAKIT_INLINE static void strip(const auto& product, int row, int vector, const auto& beside) {
+    for (; row + Height <= product.height; row += Height) {
+      // Two tiles of four beat one of six and one of two.
+      if (Height == kRows && product.height - row == 8) break;
+      tile<Height, Vectors>(product.rows.from(row, 0), product.columns.from(0, vector * kLanes),
+                            product.sums.from(row, vector * kLanes), product.depth, product.adds, beside);
+    }
+    if constexpr (Height > 1) strip<(Height > 4 ? 4 : Height / 2), Vectors>(product, row, vector, beside);
+  }
+
+  /// Not inlined, so that no value of the caller's competes with the tile for registers.
+  template <int Height, int Vectors>
+  [[gnu::noinline]] static void tile(auto rows, auto columns, auto sums, int depth, bool adds, auto beside) {
+    if (depth <= 0) __builtin_unreachable();
+    Tile<Instruction, Height, Vectors> tile;
+    for (int d = 0; d < depth; ++d) {
+      beside(d);
+      CSAKIT_UNROLLED
+      for (int i = 0; i < Height; ++i) {
+        CSAKIT_UNROLLED
+        for (int j = 0; j < Vectors; ++j) tile.add(i, j, rows[i][d], load(columns[d] + j * kLanes));
+      }
+    }
+    tile.finish(sums, adds);
+  }
+};
+
 /// A cell is one value.
-struct SingleCells {
+struct MultiplyAdd {
   static constexpr int kValues = 1;
 
   CSAKIT_INLINE static Floats accumulate(Bits a, Bits b, Floats sum) {
     return multiply_add(as_floats(a), as_floats(b), sum);
   }
 };
+using SingleCells = VectorCells<MultiplyAdd>;
 
 #ifdef __AVX512F__
 /// A cell is two values. The instruction is written out because the target does not include it.
-struct PairedCells {
+struct DotProduct {
   static constexpr int kValues = 2;
 
   /// Zen 5 issues these as fast as FMAs, which doubles the rate. That is unmeasured for other makers, so they use FMA.
@@ -35,166 +111,18 @@ struct PairedCells {
     return Floats(result);
   }
 };
+using PairedCells = VectorCells<DotProduct>;
 #endif
 
-/// Calls `body.template operator()<Cells>()` for the kind of cell that is fastest on this CPU.
+/// Calls `body.template operator()<Cells>()` for the kind of cell that is fastest on this path and CPU. A thread that
+/// multiplies must hold an object of that type.
 template <class Body>
-void with_cells(const Body& body) {
+void with_cells([[maybe_unused]] Backend backend, const Body& body) {
 #ifdef __AVX512F__
+  if (backend == Backend::kAmx) return body.template operator()<AmxCells>();
   if (PairedCells::pays()) return body.template operator()<PairedCells>();
 #endif
   body.template operator()<SingleCells>();
 }
-
-/// How 32-bit words of memory hold values. A coding's `cell` makes one of the cells of each lane's word.
-struct Bf16Coding {
-  static constexpr int kValues = 2;
-
-  template <class Cells>
-  [[nodiscard]] CSAKIT_INLINE Bits cell(Bits words, int part) const {
-    if constexpr (Cells::kValues == 2) return words;
-    return part == 0 ? words << 16 : words & 0xFFFF0000U;
-  }
-};
-
-struct Nothing {
-  void operator()(int /*step*/) const {}
-};
-
-/// The product of rows and columns that are `Words` words long in memory.
-template <class Cells, class Coding, int Words>
-struct Operands {
-  static constexpr int kParts = Coding::kValues / Cells::kValues;
-  static constexpr int kDepth = kParts * Words;
-  static constexpr int kBytes = 4 * Words;
-  static_assert(Words % kLanes == 0);
-
-  using RowCells = uint32_t[kDepth];
-  template <int Vectors>
-  using Panel = Bits[kDepth][Vectors];
-
-  /// Values from `bytes` on are zero and are not read. `coding_at(w)` decodes the vector of words from w on.
-  CSAKIT_INLINE static void pack_row(const uint8_t* source, int bytes, const auto& coding_at, RowCells& row) {
-    for (int word = 0; word < Words; word += kLanes) {
-      const Bits words = load_bits(source + 4 * word, bytes - 4 * word);
-      const Coding coding = coding_at(word);
-      CSAKIT_UNROLLED
-      for (int part = 0; part < kParts; ++part) {
-        store(row + place(word, part), coding.template cell<Cells>(words, part));
-      }
-    }
-  }
-
-  /// Fills one vector of a panel from `count` columns that are `stride` bytes apart; spare lanes repeat the last.
-  /// `coding_at(w)` decodes word w of all the columns. `beside(offset)` runs as each line of them is read.
-  template <int Vectors>
-  CSAKIT_INLINE static void pack_columns(const uint8_t* source, int64_t stride, int count, int bytes,
-                                         const auto& coding_at, Panel<Vectors>& panel, int vector, const auto& beside) {
-    for (int first = 0; first < Words; first += kLanes) {
-      Bits square[kLanes];
-      load_square(source + 4 * first, stride, count, bytes - 4 * first, square);
-      if (4 * first % kLineBytes == 0) beside(4 * first);
-      transpose(square);
-      CSAKIT_UNROLLED
-      for (int i = 0; i < kLanes; ++i) {
-        const Coding coding = coding_at(first + i);
-        CSAKIT_UNROLLED
-        for (int part = 0; part < kParts; ++part) {
-          panel[place(first, part) + i][vector] = coding.template cell<Cells>(square[i], part);
-        }
-      }
-    }
-  }
-
-  /// Fills one vector of a panel from `words_at(w)`, which is word w of each of its columns.
-  template <int Vectors>
-  CSAKIT_INLINE static void pack_words(const auto& words_at, Panel<Vectors>& panel, int vector) {
-    for (int word = 0; word < Words; ++word) {
-      const Bits words = words_at(word);
-      CSAKIT_UNROLLED
-      for (int part = 0; part < kParts; ++part) {
-        panel[place(word - word % kLanes, part) + word % kLanes][vector] = Coding().template cell<Cells>(words, part);
-      }
-    }
-  }
-
-  /// Not inlined, so that no value of the caller's competes with the tile for registers. `beside(d)` runs at each
-  /// step, for prefetches that would stall if they were issued all at once.
-  template <int Height, int Vectors, class Beside = Nothing>
-  [[gnu::noinline]] static void multiply(const RowCells* rows, const Panel<Vectors>& panel,
-                                         Floats (&sums)[Height][Vectors], Beside beside = {}) {
-    Tile<Height, Vectors> tile;
-#pragma GCC unroll 1
-    for (int d = 0; d < kDepth; ++d) {
-      beside(d);
-      CSAKIT_UNROLLED
-      for (int i = 0; i < Height; ++i) {
-        CSAKIT_UNROLLED
-        for (int j = 0; j < Vectors; ++j) tile.add(i, j, rows[i][d], panel[d][j]);
-      }
-    }
-    tile.copy_to(sums);
-  }
-
-  /// The bits of `pack_columns` and `multiply`, without the panel. A few rows would use it only once, and reading
-  /// memory at an even pace is faster than reading it in bursts.
-  template <int Height, int Vectors>
-  [[gnu::noinline]] static void multiply_unpacked(const RowCells* rows, const uint8_t* source, int64_t stride,
-                                                  int bytes, Floats (&sums)[Height][Vectors]) {
-    constexpr int kAheadBytes = 256;
-    Tile<Height, Vectors> tile;
-#pragma GCC unroll 1
-    for (int first = 0; first < Words; first += kLanes) {
-      CSAKIT_UNROLLED
-      for (int j = 0; j < Vectors; ++j) {
-        const uint8_t* columns = source + j * kLanes * stride + 4 * first;
-        Bits square[kLanes];
-        load_square(columns, stride, kLanes, bytes - 4 * first, square);
-        if (4 * first % kLineBytes == 0) prefetch<kLanes, Level::kL1>(columns + kAheadBytes, stride);
-        transpose(square);
-        CSAKIT_UNROLLED
-        for (int d = 0; d < kParts * kLanes; ++d) {
-          const Bits cells = Coding().template cell<Cells>(square[d % kLanes], d / kLanes);
-          CSAKIT_UNROLLED
-          for (int i = 0; i < Height; ++i) tile.add(i, j, rows[i][place(first, 0) + d], cells);
-        }
-      }
-    }
-    tile.copy_to(sums);
-  }
-
- private:
-  /// Raw vectors, since GCC would keep an array of `Floats` in memory.
-  template <int Height, int Vectors>
-  struct Tile {
-    RawFloats at[Height][Vectors] = {};
-
-    CSAKIT_INLINE void add(int i, int j, uint32_t cell, Bits cells) {
-      at[i][j] = raw(Cells::accumulate(cell, cells, Floats(at[i][j])));
-    }
-    CSAKIT_INLINE void copy_to(Floats (&sums)[Height][Vectors]) const {
-      CSAKIT_UNROLLED
-      for (int i = 0; i < Height * Vectors; ++i) sums[i / Vectors][i % Vectors] = Floats(at[i / Vectors][i % Vectors]);
-    }
-  };
-
-  /// Where one part of the vector of words from `first` goes. The order of cells is free as long as both operands
-  /// share it, and this one needs no shuffle.
-  static constexpr int place(int first, int part) { return first * kParts + part * kLanes; }
-
-  CSAKIT_INLINE static void load_square(const uint8_t* source, int64_t stride, int count, int bytes,
-                                        Bits (&square)[kLanes]) {
-    if (count >= kLanes && bytes >= kVectorBytes) [[likely]] {
-      CSAKIT_UNROLLED
-      for (int i = 0; i < kLanes; ++i) square[i] = load_bits(source + i * stride);
-      return;
-    }
-    Bits ragged[kLanes];
-#pragma GCC unroll 1
-    for (int i = 0; i < kLanes; ++i) ragged[i] = load_bits(source + lesser(i, count - 1) * stride, bytes);
-    CSAKIT_UNROLLED
-    for (int i = 0; i < kLanes; ++i) square[i] = ragged[i];
-  }
-};
 
 }  // namespace csakit::inline CSAKIT_TARGET

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cpu/codings.h"
+#include "cpu/packing.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
 #include "select/scores.h"
@@ -13,8 +14,7 @@
 namespace csakit {
 namespace {
 
-constexpr int kTileHeads = 4;
-constexpr int kPanelVectors = kRegisters == 32 ? 4 : 3;
+constexpr int kPanelVectors = kTileVectors;
 constexpr int kPanelKeys = kPanelVectors * kLanes;
 constexpr int kTaskKeys = 768;
 /// The stack that a group's decoded queries may take.
@@ -47,7 +47,7 @@ template <class Cells, Format F>
 class Scorer {
  public:
   explicit Scorer(const ScoreParams& params)
-      : params_(params), padded_heads_(round_up(params.queries.heads, kTileHeads)) {
+      : params_(params), padded_heads_(round_up(params.queries.heads, Cells::kRowMultiple)) {
     group_.first_row = params.first_row;
   }
 
@@ -66,8 +66,10 @@ class Scorer {
  private:
   using Coding =
       std::conditional_t<F == Format::kBf16, Bf16Coding, std::conditional_t<F == Format::kFp8, E4m3Coding, E2m1Coding>>;
-  using Product = Operands<Cells, Coding, kIndexWidth / Coding::kValues>;
-  static constexpr int kMaxHeads = kQueryBytes / sizeof(typename Product::RowCells);
+  using Pack = Packing<Cells, Coding, kIndexWidth / Coding::kValues>;
+  static constexpr int kMaxHeads = kQueryBytes / (4 * Pack::kDepth);
+  /// The heads whose products are made at a time.
+  static constexpr int kBlockHeads = Cells::kRowMultiple == 1 ? 16 : 32;
 
   /// The coding of each lane's word, given the four bytes of scale that go with it.
   CSAKIT_INLINE static Coding coding_of(Bits scales, [[maybe_unused]] auto word) {
@@ -89,8 +91,7 @@ class Scorer {
                               : QueryHead<F, kIndexWidth>{};
         const auto coding_at = [&](int word) { return coding_of(head.codes.scale, lanes + word); };
         const int place = row * padded_heads_ + index;
-        Product::pack_row(reinterpret_cast<const uint8_t*>(head.codes.words.at), Product::kBytes, coding_at,
-                          queries_[place]);
+        Pack::row(head.codes.words.at, Pack::kBytes, coding_at, queries_[place]);
         weights_[place] = head.weight;
       }
     }
@@ -100,9 +101,27 @@ class Scorer {
     const int end = lesser(begin + kTaskKeys, group_.keys.length);
     for (int column = begin; column < end; column += kPanelKeys) {
       for (int vector = 0; vector < kPanelVectors; ++vector) decode_keys(column + vector * kLanes, vector);
+      for (int vector = 0; vector < kPanelVectors; ++vector)
+        next_[vector] = run_at(column + kPanelKeys + vector * kLanes);
+      fetched_ = 0;
       for (int row = 0; row < group_.rows; ++row) {
         if (column < group_.lengths[row]) score_panel(row, column);
       }
+      while (fetched_ < kPanelKeys) fetch_some();
+    }
+  }
+
+  /// The next panel's pages can be anywhere, so the hardware would fetch them late. They arrive beside the product.
+  CSAKIT_INLINE void fetch_some() {
+    constexpr int kKeys = 4;
+    if (fetched_ == kPanelKeys) return;
+    const KeyRun& run = next_[fetched_ / kLanes];
+    const int first = fetched_ % kLanes;
+    fetched_ += kKeys;
+    if (run.data == nullptr) return;
+    if (first == 0) prefetch<1>(run.scales);
+    for (int key = first; key < first + kKeys; ++key) {
+      prefetch<Pack::kBytes / kLineBytes>(run.data + int64_t{key} * params_.keys.data_stride);
     }
   }
 
@@ -115,21 +134,15 @@ class Scorer {
     const KeyRun run = run_at(column);
     present_[vector] = run.data != nullptr;
     if (!present_[vector]) {
-      for (auto& cells : panel_) cells[vector] = 0;
+      for (auto& cells : panel_) store(cells + vector * kLanes, Bits(0));
       return;
     }
     const int count = lesser(kLanes, group_.keys.length - column);
     const Bits scales = F == Format::kBf16 ? Bits(0) : load_scales(run, count);
     scales_[vector] = as_floats(scales);
-    // The next panel's pages can be anywhere, so the hardware would fetch them late.
-    const KeyRun next = run_at(column + kPanelKeys);
-    const int64_t stride = params_.keys.data_stride;
-    prefetch<1>(next.scales);
-    const auto fetch_next = [&](int offset) {
-      if (next.data != nullptr) prefetch<kLanes>(next.data + offset, stride);
-    };
     const auto coding_at = [&](int word) { return coding_of(scales, word); };
-    Product::pack_columns(run.data, stride, count, Product::kBytes, coding_at, panel_, vector, fetch_next);
+    Pack::columns(run.data, params_.keys.data_stride, count, Pack::kBytes, coding_at,
+                  matrix(panel_).from(0, vector * kLanes));
   }
 
   [[nodiscard]] Bits load_scales(const KeyRun& run, int count) const {
@@ -142,14 +155,22 @@ class Scorer {
 
   void score_panel(int row, int column) {
     Floats totals[kPanelVectors] = {};
-    for (int head = row * padded_heads_; head < (row + 1) * padded_heads_; head += kTileHeads) {
-      Floats products[kTileHeads][kPanelVectors];
-      Product::multiply(queries_ + head, panel_, products);
-      CSAKIT_UNROLLED
-      for (int i = 0; i < kTileHeads; ++i) {
+    const int end = (row + 1) * padded_heads_;
+    for (int head = row * padded_heads_; head < end; head += kBlockHeads) {
+      const int height = lesser(kBlockHeads, end - head);
+      const Product product{
+          matrix(queries_ + head), matrix(panel_), matrix(products_), height, kPanelVectors, Pack::kDepth, false};
+      if (fetched_ == kPanelKeys) {
+        Cells::multiply(product);
+      } else {
+        Cells::multiply(product, [this](unsigned d) {
+          if (d % 16 == 0) fetch_some();
+        });
+      }
+      for (int i = 0; i < height; ++i) {
         CSAKIT_UNROLLED
         for (int j = 0; j < kPanelVectors; ++j) {
-          totals[j] = multiply_add(larger(products[i][j], 0.0F), weights_[head + i], totals[j]);
+          totals[j] = multiply_add(larger(load(products_[i] + j * kLanes), 0.0F), weights_[head + i], totals[j]);
         }
       }
     }
@@ -167,14 +188,17 @@ class Scorer {
     }
   }
 
-  typename Product::template Panel<kPanelVectors> panel_;
+  alignas(kLineBytes) uint32_t panel_[Pack::kDepth][kPanelKeys];
+  uint32_t queries_[kMaxHeads][Pack::kDepth];
+  float products_[kBlockHeads][kPanelKeys];
   Floats scales_[kPanelVectors];
-  typename Product::RowCells queries_[kMaxHeads];
   float weights_[kMaxHeads];
   const ScoreParams& params_;
   Group group_;
-  int padded_heads_;
+  KeyRun next_[kPanelVectors];
+  int padded_heads_, fetched_ = 0;
   bool present_[kPanelVectors];
+  Cells cells_;
 };
 
 }  // namespace
@@ -188,7 +212,7 @@ void launch<kTarget>(const ScoreParams& params, const Context& context) {
                    [&](int64_t row) { params.clean_columns(static_cast<int>(row), 0, params.columns); });
   }
   Tickets tickets;
-  with_cells([&]<class Cells>() {
+  with_cells(context.backend, [&]<class Cells>() {
     with_format(params.queries.format, [&]<Format F>() {
       on_threads(threads_for(context.threads, keys, kTaskKeys),
                  [&](int /*thread*/) { Scorer<Cells, F>(params).run(tickets); });

@@ -63,6 +63,18 @@ def test_requests_have_equally_many_tokens_by_default(device):
     Attention(8, None, Listed.by_table("plain", [30, 31, 7, 8], [0, 0, 1, 1], 2)).check(device)
 
 
+@pytest.mark.parametrize("exponent", [100, 127, 140])
+def test_a_lone_entry_comes_back_exactly_for_every_code(device, exponent):
+    codes = (torch.arange(448) % 254).to(torch.uint8)
+    codes += codes >= 0x7F
+    cache = csakit.new_cache(1, 512, page_size=1)
+    cache[0, :448], cache[0, 576:584] = codes, exponent
+    entries = csakit.Entries(cache.to(device), ints([[0]]).to(device), page_size=1)
+    out = csakit.sparse_attention(torch.zeros(1, 1, 512, dtype=torch.bfloat16, device=device), entries)
+    wanted = codes.view(torch.float8_e4m3fn).double() * 2.0 ** (exponent - 127)
+    assert out[0, 0, :448].tolist() == wanted.tolist()
+
+
 def test_8192_entries(device):
     compressed = Listed.by_table("fp8", [8192, 130], [0, 1], 4096, page_size=2)
     Attention(16, Listed.by_indices("fp8", 128, [128, 128]), compressed).check(device)

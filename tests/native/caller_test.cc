@@ -108,7 +108,7 @@ TEST_P(TopkCaller, CatchesTheLibrarysErrors) {
   EXPECT_EQ(indices, (std::array<int32_t, 6>{}));
 }
 
-auto cpu_paths() { return testing::Values(Backend::kBaseline, Backend::kAvx2, Backend::kAvx512); }
+auto cpu_paths() { return testing::Values(Backend::kBaseline, Backend::kAvx2, Backend::kAvx512, Backend::kAmx); }
 
 std::string path_name(const testing::TestParamInfo<Backend>& info) {
   return std::string(names_of(info.param).at(static_cast<size_t>(info.param)));
