@@ -21,17 +21,19 @@ class AmxProjection {
   AmxProjection(const CompressParams& params, int threads)
       : params_(params),
         depth_(round_up(params.hidden_size / 2, kLanes)),
-        chunk_(round_up(clamped(params.plan.tokens, 1, kMaxChunk), kPanelTokens)) {
+        chunk_(round_up(clamped(params.plan.tokens, 1, kMaxChunk), kPanelTokens)),
+        threads_(threads) {
     // Wide blocks read the tokens less often, but each thread needs several to even out the load.
     const int all_channels = Channels::count(params);
     while (channels_ < lesser(kMaxChannels, chunk_ / 2) && all_channels / (2 * channels_) >= 4 * int64_t{threads}) {
       channels_ *= 2;
     }
     blocks_ = all_channels / channels_;
-    threads_ = threads_for(threads, blocks_);
   }
 
-  [[nodiscard]] int64_t scratch_bytes() const { return 4 * (packed_cells() + threads_ * sum_cells()); }
+  [[nodiscard]] int64_t scratch_bytes() const {
+    return 4 * (packed_cells() + threads_for(threads_, blocks_) * sum_cells());
+  }
 
   void run() const {
     const int slices = ceil_div(depth_, kSliceCells);
@@ -88,9 +90,15 @@ class AmxProjection {
     const int lines = channels_ == kMaxChannels ? 2 * kLanes * AmxCells::kRows / kMaxChannels : 0;
     const auto add = [&](const auto& rows, int word, int depth) {
       for (int vector = 0; vector < vectors; vector += 2) {
-        const Product product{rows, matrix(panel_of(vector * kLanes) + word), matrix(sums + vector / 2 * channels_),
-                              channels_, lesser(2, vectors - vector), depth, word > 0};
-        const CellRow* next = vector + 2 < vectors ? panel_of((vector + 2) * kLanes) + word : panel_of(0) + word + depth;
+        const Product product{rows,
+                              matrix(panel_of(vector * kLanes) + word),
+                              matrix(sums + vector / 2 * channels_),
+                              channels_,
+                              lesser(2, vectors - vector),
+                              depth,
+                              word > 0};
+        const CellRow* next =
+            vector + 2 < vectors ? panel_of((vector + 2) * kLanes) + word : panel_of(0) + word + depth;
         AmxCells::multiply(product, [line = reinterpret_cast<const uint8_t*>(next), lines](int /*d*/) mutable {
           for (int i = 0; i < lines; ++i, line += kLineBytes) prefetch<1>(line);
         });
@@ -125,8 +133,8 @@ class AmxProjection {
   }
 
   const CompressParams& params_;
-  int depth_, chunk_;
-  int channels_ = AmxCells::kRows, blocks_ = 0, threads_ = 0;
+  int depth_, chunk_, threads_;
+  int channels_ = AmxCells::kRows, blocks_ = 0;
 };
 
 }  // namespace csakit::inline CSAKIT_TARGET

@@ -22,19 +22,21 @@ inline int threads_for(int threads, int64_t work, int64_t least = 1) {
   return static_cast<int>(clamped<int64_t>(work / least, 1, threads));
 }
 
-/// Calls `body(thread)` for every number below `threads`, in parallel, and waits.
+/// Calls `body(thread)` for every number below `threads_for(threads, work, least)`, in parallel, and waits. The team
+/// always has all the threads: GNU OpenMP ends those that a smaller team leaves out, and must then start them again.
 template <class Body>
-void on_threads(int threads, const Body& body) {
-  if (threads == 1) return body(0);
+void on_threads(int threads, int64_t work, int64_t least, const Body& body) {
+  const int working = threads_for(threads, work, least);
+  if (working == 1) return body(0);
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int thread = 0; thread < threads; ++thread) body(thread);
+  for (int thread = 0; thread < working; ++thread) body(thread);
 }
 
 /// Calls `body(task, thread)` for every task below `tasks`, and waits.
 template <class Body>
 void for_each_task(int threads, int64_t tasks, const Body& body) {
   Tickets tickets;
-  on_threads(threads_for(threads, tasks), [&](int thread) {
+  on_threads(threads, tasks, 1, [&](int thread) {
     for (int64_t task = tickets.take(); task < tasks; task = tickets.take()) body(task, thread);
   });
 }

@@ -46,7 +46,7 @@ void for_each_row(const SwigluParams& params, int threads, const auto& body) {
   for (int expert = 0; expert < params.experts; ++expert) total += params.rows_of(expert);
   const int64_t grain = ceil_div(kTaskOutputs, params.width);
   Tickets tickets;
-  on_threads(threads_for(threads, total, grain), [&](int /*thread*/) {
+  on_threads(threads, total, grain, [&](int /*thread*/) {
     int expert = 0;
     int64_t start = 0;
     for (int64_t first = tickets.take() * grain; first < total; first = tickets.take() * grain) {

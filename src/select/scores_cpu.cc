@@ -214,8 +214,7 @@ void launch<kTarget>(const ScoreParams& params, const Context& context) {
   Tickets tickets;
   with_cells(context.backend, [&]<class Cells>() {
     with_format(params.queries.format, [&]<Format F>() {
-      on_threads(threads_for(context.threads, keys, kTaskKeys),
-                 [&](int /*thread*/) { Scorer<Cells, F>(params).run(tickets); });
+      on_threads(context.threads, keys, kTaskKeys, [&](int /*thread*/) { Scorer<Cells, F>(params).run(tickets); });
     });
   });
 }
