@@ -148,6 +148,9 @@ struct Compress {
   Rounding rounding = Rounding::kServing;
   bool online = false;
   bool batch_invariant = false;  ///< Sum each projection in one order, whatever the batch. Slower for few tokens.
+  /// Promises that no work still pending on the stream writes `wkv` or `wgate`. Hopper then reads them while the kernel
+  /// ahead runs.
+  bool constant_weights = false;
 
   static void describe(auto& op, auto& arg) {
     using namespace description;
@@ -164,6 +167,7 @@ struct Compress {
     arg("rounding", op.rounding);
     arg("online", op.online);
     arg("batch_invariant", op.batch_invariant);
+    arg("constant_weights", op.constant_weights);
   }
 };
 

@@ -116,6 +116,7 @@ CompressParams resolve(const Checker& check, const Compress& op, const Context& 
   params.eps = static_cast<float>(op.eps);
   params.rounding = op.rounding;
   params.batch_invariant = op.batch_invariant;
+  params.constant_weights = op.constant_weights;
   if (op.hidden) {
     const int64_t size = op.hidden.shape[1];
     check.require_range("the hidden size", size, 8, kMaxHiddenSize);

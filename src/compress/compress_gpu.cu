@@ -2,23 +2,88 @@
 #include "compress/gpu.cuh"
 
 namespace csakit {
+namespace {
+
+/// The widest tile of tokens whose sums are written out whole.
+constexpr int kWidestUnpooled = 128;
+
+int weight_tiles(const BranchParams& branch) { return branch.columns() / kTileWeights; }
+int weight_tiles(const CompressParams& params) {
+  return weight_tiles(params.branches[0]) + weight_tiles(params.branches[1]);
+}
+
+/// The blocks that fill the GPU. The portable kernel needs two on a multiprocessor to keep it busy.
+int filling_blocks(const Context& context) { return (kHopper ? 1 : 2) * multiprocessors(context); }
+
+/// The scratch rows of a branch: enough for the sums of blocks that fill the GPU, and twice that for the second branch.
+/// They never fall as tokens are added.
+int scratch_rows(const CompressParams& params, int branch, const Context& context) {
+  const int tokens = params.plan.tokens;
+  return clamped((1 + branch) * filling_blocks(context) * kWidestUnpooled / weight_tiles(params), tokens,
+                 kMostParts * tokens);
+}
+
+/// Fills the GPU if it can. In a step the second branch gets the blocks that the first leaves over, since the scorer
+/// waits for it.
+Tiling tiling_for(const CompressParams& params, int tile_tokens, const Context& context) {
+  Tiling tiling{tile_tokens};
+  const int tokens = params.plan.tokens;
+  const int steps = ceil_div(params.hidden_size, kStepColumns);
+  const int blocks = filling_blocks(context) / ceil_div(tokens, tile_tokens);
+  for (int i = 0; i < params.branch_count && !params.batch_invariant && tile_tokens <= kWidestUnpooled; ++i) {
+    const bool urgent = i == 1 && params.share != Share::kAll;
+    const int wanted =
+        urgent ? (blocks - tiling.blocks(params, 0)) / weight_tiles(params.branches[1]) : blocks / weight_tiles(params);
+    const int most = lesser(scratch_rows(params, urgent ? 1 : 0, context) / tokens, steps);
+    tiling.parts[i] = ceil_div(steps, ceil_div(steps, clamped(wanted, 1, most)));
+  }
+  tiling.pools = !params.plan.decode && tiling.parts[0] == 1 && tile_tokens >= kWidestUnpooled;
+  return tiling;
+}
+
+/// The tiling whose blocks move the fewest bytes. Sums that are written out cost three times their size: a
+/// multiprocessor writes at half the rate at which it reads, and they are read again.
+Tiling choose_tiling(const CompressParams& params, const Context& context) {
+  Tiling best;
+  int64_t least = INT64_MAX;
+  for (int width = 16; width <= (kHopper && !params.plan.decode ? 256 : kWidestUnpooled); width *= 2) {
+    const Tiling tiling = tiling_for(params, width, context);
+    const int tiles = ceil_div(params.plan.tokens, width);
+    const int blocks[] = {tiles * tiling.blocks(params, 0), tiles * tiling.blocks(params, 1)};
+    if (params.share != Share::kAll && greater(blocks[0], blocks[1]) > kMostFlags) continue;
+    const int64_t read = int64_t{2} * ceil_div(params.hidden_size, tiling.parts[0]) * (kTileWeights + width);
+    const int64_t written = tiling.pools ? 0 : 4 * kTileWeights * width;
+    const int64_t bytes = ceil_div(blocks[0] + blocks[1], filling_blocks(context)) * (read + 3 * written);
+    if (bytes < least) least = bytes, best = tiling;
+  }
+  return best;
+}
+
+}  // namespace
 
 template <>
-void reserve_scratch<kTarget>(CompressParams& params, const Context& /*context*/, Arena& arena) {
+void reserve_scratch<kTarget>(CompressParams& params, const Context& context, Arena& arena) {
   for (int i = 0; i < params.branch_count; ++i) {
     BranchParams& branch = params.branches[i];
     branch.counters = arena.counters() + i * kCountersPerBranch;
     branch.pooled_scratch = arena.take<float>(int64_t{params.plan.event_count} * branch.width);
-    if (params.plan.decode || !params.hidden) continue;
+    if (!params.hidden) continue;
     const int64_t row_bytes = branch.columns() * int64_t{sizeof(float)};
-    branch.rows = {arena.take<uint8_t>(params.plan.tokens * row_bytes), row_bytes, 0, DType::kF32};
+    branch.rows = {arena.take<uint8_t>(scratch_rows(params, i, context) * row_bytes), row_bytes, 0, DType::kF32};
   }
 }
 
 template <>
 void launch<kTarget>(const CompressParams& params, const Context& context) {
   if (!params.hidden) return launch<kTarget>(RowsWork{params, {}}, context);
-  params.streams() ? stream_weights<kTarget>(params, context) : multiply_tiles<kTarget>(params, context);
+  const Tiling tiling = choose_tiling(params, context);
+  if (params.share != Share::kRest) project<kTarget>(params, tiling, context);
+  if (params.plan.decode) return end_decode<kTarget>(params, tiling, context);
+  if (tiling.pools) return launch<kTarget>(RowsWork{params, {tiling.tokens}}, context);
+  if (tiling.parts[0] > 1) add_parts<kTarget>(params, tiling, context);
+  RowsWork work{params, {}};
+  work.params.hidden = {};
+  launch<kTarget>(work, context);
 }
 
 }  // namespace csakit

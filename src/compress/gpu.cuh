@@ -1,9 +1,12 @@
 // What the compressor's GPU kernels agree on.
 //
-// From hidden states, the projection kernel pools every event whose new rows lie in one block's segment of the tokens,
-// straight from its sums. A small decode then ends in that kernel too. Otherwise the rows kernels follow. One pools
-// the events that cross segments, from the few rows that were spilled for it. The next finishes all entries and makes a
-// prefill's writes, which must follow every read of the state.
+// The projection multiplies tiles of the weights by tiles of the tokens. If those are too few to fill the GPU, blocks
+// also divide the hidden size into parts, and each part leaves its own projected rows in the scratch. In a decode one
+// more kernel adds them up and does all the rest. In a prefill they are added up and then taken like the caller's rows:
+// one kernel pools, and the next finishes the entries and makes the writes, which must follow every read of the state.
+//
+// A long prefill has one part, and its projection pools every event whose new rows lie in one tile straight from its
+// sums. Only the rows that other events or the state need reach the scratch.
 #pragma once
 
 #include "compress/entry.h"
@@ -13,16 +16,32 @@
 namespace csakit {
 
 inline constexpr int kCountersPerBranch = kCounterBytes / sizeof(uint32_t) / 2;
+inline constexpr int kTileWeights = 128;  ///< The weight rows of a tile.
+inline constexpr int kStepColumns = 64;   ///< The share of the hidden size that one step of a product takes.
+inline constexpr int kMostParts = 8;
 
-/// How the projection divides the tokens: into tiles, and each tile among the blocks that split its sums.
+/// How a projection divides its work. Part p of input row i goes to row `p * tokens + i` of a branch's `rows`.
+struct Tiling {
+  int tokens = 0;         ///< Of a tile.
+  int parts[2] = {1, 1};  ///< By branch.
+  bool pools = false;
+
+  /// The blocks that project one tile of tokens for a branch.
+  [[nodiscard]] CSAKIT_HD int blocks(const CompressParams& params, int branch) const {
+    return params.branches[branch].columns() / kTileWeights * parts[branch];
+  }
+};
+
+/// With `Share::kFirst`, each block of the projection raises a flag among its branch's counters once its sums are in
+/// the scratch, so that later kernels need not wait for all blocks. The counter after the flags is for those kernels.
+inline constexpr int kMostFlags = 128;
+
+/// The tiles of tokens whose events the projection has pooled.
 struct Segments {
-  int tile_tokens = 0;  ///< Zero when the rows come projected.
-  int split = 1;
-  int tokens = 0;  ///< In one segment.
+  int tile_tokens = 0;  ///< Zero if there are none.
 
-  CSAKIT_HD int of(int row) const { return row / tile_tokens * split + row % tile_tokens / tokens; }
   CSAKIT_HD bool hold(const Window& window) const {
-    return tile_tokens != 0 && of(window.first_row()) == of(window.last_row);
+    return tile_tokens != 0 && window.first_row() / tile_tokens == window.last_row / tile_tokens;
   }
 };
 
@@ -35,29 +54,28 @@ struct RowsWork {
 template <Backend B>
 void launch(const RowsWork& work, const Context& context);
 
-/// The projection, as a stream of the weights past a few tokens or as a product of tiles.
 template <Backend B>
-void stream_weights(const CompressParams& params, const Context& context);
+void project(const CompressParams& params, const Tiling& tiling, const Context& context);
+
+/// Adds every part of a prefill's rows to the first.
 template <Backend B>
-void multiply_tiles(const CompressParams& params, const Context& context);
+void add_parts(const CompressParams& params, const Tiling& tiling, const Context& context);
+
+/// Ends a decode, for the branches that its `share` names.
+template <Backend B>
+void end_decode(const CompressParams& params, const Tiling& tiling, const Context& context);
 
 namespace {
 
-/// One warp finishes an event from its pooled row.
-CSAKIT_DEVICE void finish_event(const CompressParams& params, const BranchParams& branch, const Window& window,
-                                int event, const float* pooled) {
-  const int lane = lane_index();
-  const auto finish = [&]<int Width, int N>() {
-    const auto row = Row<Width, N>::load(pooled, DType::kF32, lane);
-    EntryWriter<Width, N>(params, branch, window, lane).write(event, row);
-  };
-  if (branch.width == kEntryWidth) return finish.template operator()<kEntryWidth, 16>();
-  finish.template operator()<kIndexWidth, 8>();
+/// Publishes the writes that precede it.
+CSAKIT_DEVICE void raise_flag(uint32_t* flag) {
+  asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
 }
 
-/// Calls `body.template operator()<Ratio>()`.
-void with_ratio(const PlanView& plan, const auto& body) {
-  plan.ratio == 4 ? body.template operator()<4>() : body.template operator()<128>();
+CSAKIT_DEVICE bool is_raised(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value != 0;
 }
 
 }  // namespace

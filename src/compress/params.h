@@ -138,10 +138,12 @@ struct BranchParams {
   }
 };
 
-inline constexpr int kMostStreamedTokens = 16;
-
-/// A GPU can stream a decode's weights in two launches. The first finishes the last compressor's entries.
+/// A decode step on Hopper takes two launches. The first projects for both compressors, and finishes the second one's
+/// entries meanwhile. The rest finishes the first one's, beside the kernel ahead.
 enum class Share : uint8_t { kAll, kFirst, kRest };
+
+/// The largest such step.
+inline constexpr int kMostSharedTokens = 1024;
 
 struct CompressParams {
   PlanView plan;
@@ -154,13 +156,10 @@ struct CompressParams {
   int hidden_size = 0;  ///< Zero when the rows come projected.
   float eps = 0;
   Rounding rounding = Rounding::kServing;
-  Order order = Order::kAfter;
   Share share = Share::kAll;
   bool beside_scorer = false;  ///< The scorer follows, and should have room to run at the same time.
   bool batch_invariant = false;
-
-  /// Whether a GPU streams the weights past the tokens, rather than multiplying tiles.
-  [[nodiscard]] bool streams() const { return plan.tokens <= kMostStreamedTokens && !batch_invariant; }
+  bool constant_weights = false;
 };
 
 /// Checks the call and sets its scratch aside.

@@ -1,4 +1,4 @@
-// A block pools windows and updates the state, for a slice of the channels, from rows in global or shared memory.
+// A block pools windows for a slice of the channels, from the state and from rows in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -73,6 +73,10 @@ struct Floats {
 template <int N>
 using Pooled = Softmax<Floats<N>, Floats<N>>;
 
+CSAKIT_DEVICE void with_state_type(const BranchParams& branch, const auto& body) {
+  branch.state.dtype == DType::kF32 ? body(float{}) : body(uint16_t{});
+}
+
 /// An event and its place in the plan, or a write and its slot.
 struct Job {
   Window window;
@@ -124,13 +128,41 @@ struct Piece {
     }
   }
 
-  /// Pools window indices from `first`. `await_rows()` runs between asking for the state and reading the slice.
+  /// Makes every row absent.
+  CSAKIT_DEVICE void clear() {
+    CSAKIT_UNROLL
+    for (int i = 0; i < kPieceRows; ++i) values[i] = Floats<N>(0), scores[i] = Floats<N>(-INFINITY);
+  }
+
+  /// A bit for each of the window indices from `first` that lies in [begin, end).
+  CSAKIT_DEVICE static uint32_t rows_in(int first, int begin, int end) {
+    return (1U << clamped(end - first, 0, kPieceRows)) - (1U << clamped(begin - first, 0, kPieceRows));
+  }
+
+  /// Takes those of the window indices from `first` that the ring holds. The others are absent.
+  template <class State>
+  CSAKIT_DEVICE void load_old_as(const BranchParams& branch, const Window& window, int first, int channel) {
+    clear();
+    uint32_t old_rows = rows_in(first, window.begin, window.first_new);
+    if (old_rows == 0) return;
+    const State* ring[Halves];
+    CSAKIT_UNROLL
+    for (int half = 0; half < Halves; ++half) {
+      ring[half] = branch.ring_row<State>(window, first + half * kRun);
+      if (ring[half] == nullptr) old_rows &= ~(((1U << kRun) - 1) << half * kRun);
+      ring[half] += half * branch.width + channel;
+    }
+    load(old_rows, ring, branch.state.inner_stride / int{sizeof(State)}, Halves * branch.width);
+  }
+
+  CSAKIT_DEVICE void load_old(const BranchParams& branch, const Window& window, int first, int channel) {
+    with_state_type(branch, [&]<class State>(State /*tag*/) { load_old_as<State>(branch, window, first, channel); });
+  }
+
+  /// Pools window indices from `first`.
   template <class State, class T>
   CSAKIT_DEVICE Pooled<N> pool(const BranchParams& branch, bool online, const Window& window, int first, int channel,
-                               const Slice<T>& slice, const auto& await_rows) {
-    const auto before = [&](int k) { return (1U << clamped(k - first, 0, kPieceRows)) - 1; };
-    uint32_t old_rows = before(window.first_new) - before(window.begin);
-    const uint32_t new_rows = before(window.end) - before(window.first_new);
+                               const Slice<T>& slice) {
     Floats<N> ape[kPieceRows];
     const T* input[Halves];
     CSAKIT_UNROLL
@@ -138,29 +170,12 @@ struct Piece {
       input[half] = slice.at(window.input_row(first + half * kRun), half, channel);
       const int64_t row = half * branch.ape_half_stride + first * branch.ape_row_stride + channel;
       CSAKIT_UNROLL
-      for (int i = half * kRun; i < (half + 1) * kRun; ++i) {
-        values[i] = Floats<N>(0);
-        scores[i] = Floats<N>(-INFINITY);
-        if constexpr (N == 1) ape[i] = Floats<N>::load(branch.ape + (row + i % kRun * branch.ape_row_stride));
-      }
+      for (int i = 0; i < kRun; ++i)
+        ape[half * kRun + i] = Floats<N>::load(branch.ape + (row + i * branch.ape_row_stride));
     }
-    if (old_rows != 0) {
-      const State* ring[Halves];
-      CSAKIT_UNROLL
-      for (int half = 0; half < Halves; ++half) {
-        ring[half] = branch.ring_row<State>(window, first + half * kRun);
-        if (ring[half] == nullptr) old_rows &= ~(((1U << kRun) - 1) << half * kRun);
-        ring[half] += half * branch.width + channel;
-      }
-      load(old_rows, ring, branch.state.inner_stride / int{sizeof(State)}, Halves * branch.width);
-    }
-    await_rows();
-    load(new_rows, input, slice.row_stride, Halves * slice.field_stride);
-    return weigh<State, T>(online, [&](int i) {
-      // Wider pieces have no registers to hold the bias any earlier.
-      if constexpr (N > 1) ape[i] = Floats<N>::load(branch.ape + ((first + i) * branch.ape_row_stride + channel));
-      return ape[i];
-    });
+    load_old_as<State>(branch, window, first, channel);
+    load(rows_in(first, window.first_new, window.end), input, slice.row_stride, Halves * slice.field_stride);
+    return weigh<State, T>(online, [&](int i) { return ape[i]; });
   }
 
   /// Pools the loaded rows, adding `bias(i)` to the score of row i.
@@ -178,38 +193,17 @@ struct Piece {
   }
 };
 
-template <class State, class T>
-CSAKIT_DEVICE void copy_to_ring(const BranchParams& branch, const Job* jobs, int count, const Slice<T>& slice) {
-  const int quad_bits = slice.channel_bits - 2;
-  const int row_bits = quad_bits + branch.halves;  // A row has 2^halves fields.
-  Team::block().share(count << row_bits, [&](int task) {
-    const Job& job = jobs[task >> row_bits];
-    const int field = task >> quad_bits & (2 * branch.halves - 1);
-    const int channel = slice.first_channel + 4 * (task & ((1 << quad_bits) - 1));
-    if (State* row = branch.ring_slot<State>(job.target)) {
-      Floats<4>::load(slice.at(job.window.last_row, field, channel)).store(row + field * branch.width + channel);
-    }
-  });
-}
-
-/// Ratio 4: a thread for each channel of each window. The mean goes to `sink(job)`, a row of floats. Every warp of the
-/// team calls `await_rows()` once.
+/// Ratio 4: a thread for four channels of each window. The mean goes to `sink(job)`, a row of floats.
 template <class State, class T>
 CSAKIT_DEVICE void pool_short_windows(const BranchParams& branch, const Job* jobs, int count, const Slice<T>& slice,
-                                      const auto& sink, Team team, const auto& await_rows) {
-  const int tasks = count << slice.channel_bits;
-  if (team.index - lane_index() >= tasks) return await_rows();
-#pragma unroll 1
-  for (int wanted = team.index; wanted - lane_index() < tasks; wanted += team.size) {
-    const int task = lesser(wanted, tasks - 1);
-    const Job job = jobs[task >> slice.channel_bits];
-    const int channel = slice.first_channel + (task & ((1 << slice.channel_bits) - 1));
-    Piece<1, 2> piece;
-    const Pooled<1> pooled = piece.pool<State>(branch, false, job.window, 0, channel, slice, [&] {
-      if (wanted == team.index) await_rows();
-    });
-    if (wanted < tasks) pooled.mean().store(sink(job) + channel);
-  }
+                                      const auto& sink, Team team) {
+  const int quad_bits = slice.channel_bits - 2;
+  team.share(count << quad_bits, [&](int task) {
+    const Job job = jobs[task >> quad_bits];
+    const int channel = slice.first_channel + 4 * (task & ((1 << quad_bits) - 1));
+    Piece<4, 2> piece;
+    piece.pool<State>(branch, false, job.window, 0, channel, slice).mean().store(sink(job) + channel);
+  });
 }
 
 /// Ends a ratio-128 window whose pieces have merged. An online state joins it. If it closes its group, `keep` gets the
@@ -232,81 +226,59 @@ CSAKIT_DEVICE void end_long_window(const BranchParams& branch, const PlanView& p
   }
 }
 
-/// Ratio 128: a warp for eight channels of each window, which is a sector, and two lanes for each of its 16 pieces.
+/// Ratio 128: a warp for 16 channels of each window, and four lanes for every two of its 16 pieces.
 template <class State, class T>
 CSAKIT_DEVICE void pool_long_windows(const BranchParams& branch, const PlanView& plan, const Job* jobs, int count,
-                                     const Slice<T>& slice, const auto& sink) {
-  const int quad_bits = slice.channel_bits - 2;
-  // An online decode has one new row, and so one piece with any weight.
-  const int piece_bits = plan.online && plan.decode ? 0 : 4;
-  Team::block().share(count << quad_bits << piece_bits, [&](int task) {
-    const Job job = jobs[task >> piece_bits >> quad_bits];
-    const Window& window = job.window;
-    const int quad = piece_bits == 0 ? task : (task >> 4 & ~1) | (task & 1);
-    const int channel = slice.first_channel + 4 * (quad & ((1 << quad_bits) - 1));
-    const int first = (piece_bits == 0 ? window.begin / kPieceRows : lane_index() / 2) * kPieceRows;
-    Piece<4, 1> piece;
-    Pooled<4> pooled = piece.pool<State>(branch, plan.online, window, first, channel, slice, [] {});
-    if (piece_bits != 0) {
-#pragma unroll 1
-      for (int distance = 2; distance < 32; distance *= 2) {
-        pooled =
-            pooled.merged({pooled.max.partner(distance), pooled.sum.partner(distance), pooled.total.partner(distance)});
-      }
-      if (first != 0) return;
+                                     const Slice<T>& slice, const auto& sink, Team team) {
+  const int warp_bits = slice.channel_bits - 4;
+  team.share(count << warp_bits << 5, [&](int task) {
+    const Job job = jobs[task >> 5 >> warp_bits];
+    const int channel = slice.first_channel + 16 * (task >> 5 & ((1 << warp_bits) - 1)) + 4 * (task % 4);
+    const int first = lane_index() / 4 * 2 * kPieceRows;
+    const auto piece = [&](int i) {
+      return Piece<4, 1>().pool<State>(branch, plan.online, job.window, first + i * kPieceRows, channel, slice);
+    };
+    Pooled<4> pooled = piece(0);
+    pooled = pooled.merged(piece(1));
+    CSAKIT_UNROLL
+    for (int distance = 4; distance < 32; distance *= 2) {
+      pooled =
+          pooled.merged({pooled.max.partner(distance), pooled.sum.partner(distance), pooled.total.partner(distance)});
     }
+    if (first != 0) return;
     end_long_window<State>(branch, plan, job, channel, pooled,
                            [&](const Floats<4>& mean) { mean.store(sink(job) + channel); });
   });
 }
 
-/// A list of jobs in shared memory, filled by any threads in any order. Ring writes are kept apart from the windows.
+/// A list of events in shared memory, filled by any threads in any order.
 template <int Capacity>
 class JobList {
  public:
-  CSAKIT_DEVICE void clear() { windows_ = copies_ = 0; }
-  CSAKIT_DEVICE void add_event(const Window& window, int index) { add(windows_, 0, {window, index}); }
-  CSAKIT_DEVICE void add_write(const PlanView& plan, const Write& write) {
-    plan.online ? add(windows_, 0, {write.window, write.slot}) : add(copies_, Capacity, {write.window, write.slot});
+  CSAKIT_DEVICE void clear() { count_ = 0; }
+
+  /// Only a corrupt plan, with several events for one row, can exceed the capacity.
+  CSAKIT_DEVICE void add(const Job& job) {
+    const int place = atomicAdd(&count_, 1);
+    if (place < Capacity) reinterpret_cast<Job*>(memory_)[place] = job;
   }
 
-  CSAKIT_DEVICE int windows() const { return lesser(windows_, Capacity); }
-  CSAKIT_DEVICE const Job& window(int number) const { return jobs()[number]; }
-
-  /// Pools the windows. At ratio 128 the team is the block, and the rows are there already.
   template <int Ratio, class T>
   CSAKIT_DEVICE void pool(const BranchParams& branch, const PlanView& plan, const Slice<T>& slice, const auto& sink,
-                          Team team, const auto& await_rows) const {
+                          Team team) const {
+    const auto* jobs = reinterpret_cast<const Job*>(memory_);
     with_state_type(branch, [&]<class State>(State /*tag*/) {
       if constexpr (Ratio == 4) {
-        pool_short_windows<State>(branch, jobs(), windows(), slice, sink, team, await_rows);
+        pool_short_windows<State>(branch, jobs, lesser(count_, Capacity), slice, sink, team);
       } else {
-        pool_long_windows<State>(branch, plan, jobs(), windows(), slice, sink);
+        pool_long_windows<State>(branch, plan, jobs, lesser(count_, Capacity), slice, sink, team);
       }
     });
   }
 
-  /// Every thread of the block calls.
-  template <class T>
-  CSAKIT_DEVICE void copy(const BranchParams& branch, const Slice<T>& slice) const {
-    with_state_type(branch, [&]<class State>(State /*tag*/) {
-      copy_to_ring<State>(branch, jobs() + Capacity, lesser(copies_, Capacity), slice);
-    });
-  }
-
  private:
-  CSAKIT_DEVICE static void with_state_type(const BranchParams& branch, const auto& body) {
-    branch.state.dtype == DType::kF32 ? body(float{}) : body(uint16_t{});
-  }
-  CSAKIT_DEVICE const Job* jobs() const { return reinterpret_cast<const Job*>(memory_); }
-  /// Only a corrupt plan, with several events for one row, can exceed the capacity.
-  CSAKIT_DEVICE void add(int& count, int first, const Job& job) {
-    const int place = atomicAdd(&count, 1);
-    if (place < Capacity) reinterpret_cast<Job*>(memory_)[first + place] = job;
-  }
-
-  int4 memory_[2 * Capacity * sizeof(Job) / sizeof(int4)];
-  int windows_, copies_;
+  int4 memory_[Capacity * sizeof(Job) / sizeof(int4)];
+  int count_;
 };
 
 }  // namespace

@@ -293,15 +293,17 @@ CSAKIT_DEVICE void finish_entry(const CompressParams& params, const BranchParams
   const auto lane = static_cast<int>(threadIdx.x % kLanes);
   if (event >= params.plan.event_count) return;
   const float* pooled = branch.pooled_scratch + int64_t{event} * Width;
-  FollowPrevious{}(pooled, params.plan.events.row(event));
+  // The kernel ahead is the one that pools, and it has waited for whatever wrote the plan and the tables.
   const Window window = params.plan.event(event);
-  if (!window) return;
-  const auto row = Row<Width, N>::load(pooled, DType::kF32, lane);
-  EntryWriter<Width, N>(params, branch, window, lane).write(event, row);
+  if (!window) return wait_for_previous();
+  const EntryWriter<Width, N> writer(params, branch, window, lane);
+  FollowPrevious{}(pooled);
+  writer.write(event, Row<Width, N>::load(pooled, DType::kF32, lane));
 }
 
 __global__ void __launch_bounds__(kThreads)
     entries_kernel(const __grid_constant__ CompressParams params, int first_copier, int copies) {
+  release_next();
   const BranchParams& branch = params.branches[blockIdx.y];
   if (block_index() >= first_copier) {
     return copy_row(
@@ -322,7 +324,7 @@ int teams_for(const RowsWork& work, int records, bool online_writes) {
   const PlanView& plan = work.params.plan;
   const bool projected = !work.params.hidden;
   if (online_writes || (plan.ratio == 4 && projected)) return records;
-  const int likely = plan.tokens / (projected ? plan.ratio : greater(plan.ratio, work.segments.tokens));
+  const int likely = plan.tokens / (projected ? plan.ratio : greater(plan.ratio, work.segments.tile_tokens));
   const int filling = plan.ratio == 4 ? 128 : 8;
   // Windows that cross segments come at even steps, which an odd number of teams spreads.
   return lesser(records, greater(greater(likely, filling), ceil_div(records, 32)) | 1);
@@ -390,7 +392,7 @@ void launch<kTarget>(const RowsWork& work, const Context& context) {
   const CompressParams& params = work.params;
   const PlanView& plan = params.plan;
   const bool finishes = params.hidden || params.branches[0].stores || params.branches[1].stores;
-  if (!plan.decode || !params.hidden) pool(work, context, true, plan.decode, finishes);
+  pool(work, context, true, plan.decode, finishes);
   if (finishes) {
     const int first_copier = ceil_div(plan.event_count, widest(params) == kEntryWidth ? 1 : kThreads / 32);
     const int copies = plan.decode || plan.online ? 0 : plan.write_count;

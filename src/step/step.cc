@@ -91,8 +91,8 @@ void run(const DecodeStep& op, const Context& context) {
   CompressParams& compress = step.compress;
   const bool overlap = context.backend == Backend::kSm90 && compress.plan.decode && compress.hidden &&
                        step.selection.scores.extents.rows_per_request == 1;
-  // With few tokens the main compressor ends beside top-k, which leaves the memory idle.
-  const bool split = overlap && compress.branch_count == 2 && compress.streams();
+  // Selection needs none of the main compressor's entries, so they are finished beside top-k.
+  const bool split = overlap && compress.branch_count == 2 && compress.plan.tokens <= kMostSharedTokens;
   if (overlap) step.selection.scores.order = Order::kBeside;
   compress.beside_scorer = overlap;
   if (split) compress.share = Share::kFirst;
@@ -101,7 +101,6 @@ void run(const DecodeStep& op, const Context& context) {
   step.selection.run(context);
   if (split) {
     compress.share = Share::kRest;
-    compress.order = Order::kBeside;
     launch_on(context, compress);
   }
   if (!step.attention) return;

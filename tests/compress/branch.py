@@ -35,6 +35,7 @@ class Config:
     rounding: str = "serving"
     hadamard: bool = True
     batch_invariant: bool = False
+    constant_weights: bool = False
     ape_by_window: bool = False
     eps: float = 1e-6
     norm_gain: float = 1.0

@@ -132,7 +132,7 @@ class Layer:
                 step.pooled[part.name] = Guarded(shape, config.pooled_dtype, self.device, config.gap, POISON)
                 branch = replace(branch, pooled=step.pooled[part.name].tensor)
             arguments[part.name] = branch
-        options = {name: getattr(config, name) for name in ("eps", "rounding", "batch_invariant")}
+        options = {name: getattr(config, name) for name in ("eps", "rounding", "batch_invariant", "constant_weights")}
         return arguments | options | {"freqs": self.on_device["freqs"]}
 
     def run(self, new_lens=None, *, workspace=None, **options):

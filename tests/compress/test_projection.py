@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+import csakit
 from tests.compress.layer import Layer
-from tests.core.harness import Workspace, sanitized
+from tests.core.harness import Workspace, captured, sanitized
 from tests.reference.bounds import UNIT, Bounds
 from tests.reference.compare import expect_same, expect_within
 
@@ -49,10 +50,49 @@ def test_ragged_prefill_at_ratio_128(device, mode, tokens):
 
 
 @pytest.mark.parametrize(
-    ("mode", "tokens"), [(RING_128, 17), (RING_128, 65), (ONLINE_128, 17), (ONLINE_128, 65), (ONLINE_128, 300)]
+    ("mode", "tokens"),
+    [
+        sanitized(RING_128, 17),
+        (RING_128, 65),
+        (RING_128, 520),
+        sanitized(ONLINE_128, 17),
+        (ONLINE_128, 65),
+        (ONLINE_128, 300),
+    ],
 )
 def test_decode_at_ratio_128(device, mode, tokens):
     Layer(device, closing_soon(tokens, 128), 1, hidden=256, page_size=2, **mode).run()
+
+
+@pytest.mark.parametrize("state_dtype", [sanitized(torch.float32), torch.bfloat16], ids=["f32", "bf16"])
+@pytest.mark.parametrize("index", [None, ("fp8", 128)], ids=["alone", "pair"])
+def test_requests_in_step_close_long_windows_together(device, state_dtype, index):
+    Layer(device, [127] * 20, 1, ratio=128, hidden=136, index=index, state_dtype=state_dtype).run()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mode", [{}, RING_128], ids=["ratio4", "ratio128"])
+def test_the_widest_tiles(device, mode):
+    tokens = 2200 if mode else 900
+    Layer(device, [5], tokens, hidden=328, **mode).run([tokens])
+
+
+@pytest.mark.parametrize("mode", [{}, RING_128, ONLINE_128], ids=["ratio4", "ring", "online"])
+@pytest.mark.parametrize("new_lens", [None, [3, 1, 4], [100, 129, 71]], ids=["decode", "drafts", "prefill"])
+def test_constant_weights_in_a_graph_equal_steps_one_at_a_time(cuda, mode, new_lens):
+    """No host delay separates the kernels of a graph, so each call starts while the one before still runs."""
+    options = {"hidden": 4096, "exact": False, **mode}
+    queued, stepwise = (Layer(cuda, [126, 123, 0], 1100, constant_weights=each, **options) for each in (True, False))
+    workspace, steps, calls = Workspace(32 << 20, cuda), [], []
+    for _ in range(8):
+        steps.append(queued.begin(new_lens))
+        calls.append(queued.arguments(steps[-1]))
+        queued.finish(steps[-1])
+    captured(lambda: [csakit.compress(**call, workspace=workspace.tensor) for call in calls])()
+    for step in steps:
+        csakit.compress(**stepwise.arguments(step), workspace=workspace.tensor)
+    queued.expect_same_as(stepwise, "after the last step")
+    workspace.expect_clean()
 
 
 @pytest.mark.parametrize(
@@ -93,8 +133,9 @@ def test_model_sizes_share_one_workspace(device, options):
 
 
 @pytest.mark.sanitize
-def test_few_tokens_of_a_wide_model(device):
-    Layer(device, [3, 2], 1, hidden=4096, main=None).run()
+@pytest.mark.parametrize("constant_weights", [False, True], ids=["changing", "constant"])
+def test_few_tokens_of_a_wide_model(device, constant_weights):
+    Layer(device, [3, 2], 1, hidden=4096, main=None, constant_weights=constant_weights).run()
 
 
 def projected(device, tokens, inputs=None, **options):

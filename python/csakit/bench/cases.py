@@ -82,7 +82,7 @@ class Compress(Case):
         self.branches = [list(map(self._branch, *layer)) for layer in zip(self.compressors, self.caches, strict=True)]
 
     def __call__(self, layer: int) -> None:
-        compress(self.hidden[layer], self.plan, *self.branches[layer], freqs=self.freqs, workspace=self.workspace)
+        self._compress(layer, *self.branches[layer], workspace=self.workspace)
 
     @property
     def locations(self) -> torch.Tensor:
@@ -103,6 +103,9 @@ class Compress(Case):
             options |= {"tokens": self.batch * self.new, "drafts": self.new}
         new_lens = torch.full_like(self.seq_lens, self.new)
         return plan_prefill(self.ratio, self.seq_lens, new_lens, self.slots, self.table, **options)
+
+    def _compress(self, layer: int, *branches: Branch | None, workspace: torch.Tensor) -> None:
+        compress(self.hidden[layer], self.plan, *branches, freqs=self.freqs, constant_weights=True, workspace=workspace)
 
     def _branch(self, compressor: Compressor, cache: torch.Tensor) -> Branch:
         compressor.ape.normal_()
@@ -127,7 +130,7 @@ class CompressApart(Compress):
     def _one(self, layer: int, number: int) -> None:
         main, index = self.branches[layer]
         branches = (None, index) if number else (main, None)
-        compress(self.hidden[layer], self.plan, *branches, freqs=self.freqs, workspace=self._workspaces[number])
+        self._compress(layer, *branches, workspace=self._workspaces[number])
 
 
 def side_by_side(run: Callable[[int, int], None], device: torch.device) -> Callable[[int], None]:
@@ -169,6 +172,7 @@ class Index(Compress):
             self.k,
             freqs=self.freqs,
             attention=self._attention(layer),
+            constant_weights=True,
             out=self.out,
             workspace=self.workspace,
         )

@@ -84,6 +84,7 @@ def _call_operators(
             config.k,
             freqs=freqs,
             attention=attention,
+            constant_weights=True,
             eps=eps,
             positions_out=picks,
             workspace=workspace,
@@ -92,7 +93,7 @@ def _call_operators(
         compressed = None
         if layer.ratio:
             plan, (pool,) = step.plans[layer.ratio], storage.compressed
-            compress(hidden, plan, branches[0], freqs=freqs, eps=eps, workspace=workspace)
+            compress(hidden, plan, branches[0], freqs=freqs, eps=eps, constant_weights=True, workspace=workspace)
             compressed = Entries(pool.cache, None, plan.lengths, step.page_table, 0, format, pool.page_size)
         store_entries(
             rows,

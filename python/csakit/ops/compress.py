@@ -46,13 +46,15 @@ def compress(
     eps: float = 1e-6,
     rounding: Rounding = "serving",
     batch_invariant: bool = False,
+    constant_weights: bool = False,
     workspace: torch.Tensor | None = None,
 ) -> None:
     """Updates the state and stores the entries that this step closes, for one or both compressors of a layer.
 
     `hidden` is bf16 `[tokens, hidden size]`, or None if the branches bring projected rows. `freqs` is the layer's
     rotary table. `locations` replaces the plan's. With `batch_invariant`, a token's projection has the same bits in
-    any batch.
+    any batch. `constant_weights` promises that no work still pending on the stream writes `wkv` or `wgate`, so that
+    Hopper can read them while the kernel ahead runs.
     """
     native.compress(
         **compress_arguments(hidden, plan, main, index, freqs, locations),
@@ -60,6 +62,7 @@ def compress(
         eps=eps,
         rounding=rounding,
         batch_invariant=batch_invariant,
+        constant_weights=constant_weights,
     )
 
 

@@ -10,8 +10,8 @@ from csakit.layer.scratch import Scratch
 from csakit.ops.formats import Format, as_table
 from csakit.ops.library import native
 
-# A row takes at most 10 KiB of a GPU's workspace: its projection and its pooled entry, in fp32.
-_KEPT_ROWS, _KEPT_BYTES = 256, 3 << 20
+# A row takes at most 2 KiB of a GPU's workspace for its pooled entry. Its projection takes up to 64 KiB.
+_KEPT_ROWS, _KEPT_BYTES = 256, 17 << 20
 
 
 def details(call: Call, /, forward_batch: Stock, compressor: Stock, **_: object) -> Call:
@@ -53,6 +53,7 @@ def forward_compressor(self: Stock, x: torch.Tensor, forward_batch: Stock, layer
         main_page_size=page_size,
         ratio=ratio,
         eps=compressor.norm.variance_epsilon,
+        constant_weights=True,
     )
     workspace = None
     # Keeping one spares a small call on a GPU the launch that zeroes a new one.
