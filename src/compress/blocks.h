@@ -56,8 +56,15 @@ class BlockRequest {
   CSAKIT_HD void pool_and_store(int channel, float* pooled) const {
     if (closes()) {
       auto sum = Softmax<V, Math>::empty();
-      for (int first = 0; first < window_of(params_.ratio); first += kPieceRows) {
-        sum = sum.merged(piece(first, channel));
+      const Group last = group(group_end_ - params_.ratio);
+      if (params_.ratio == 4) {
+        sum = sum.merged(piece(group(group_end_ - 8), last, 0, channel));
+      } else {
+        // A GPU thread has the loads of several pieces in flight.
+        for (int first = 0; first < params_.ratio; first += kPiecesAtOnce * kPieceRows) {
+          CSAKIT_UNROLL
+          for (int i = 0; i < kPiecesAtOnce; ++i) sum = sum.merged(piece(last, last, first + i * kPieceRows, channel));
+        }
       }
       Math::store(pooled + channel, sum.mean());
     }
@@ -94,9 +101,13 @@ class BlockRequest {
   template <int Count>
   CSAKIT_HD void write(const float* rotated, int first) const {
     float sums[Count] = {};
-    for (int k = 0; params_.transform && k < Width; ++k) {
-      const uint16_t* factors = params_.transform.row<uint16_t>(k) + first;
-      for (int i = 0; i < Count; ++i) sums[i] += rotated[k] * from_bf16(factors[i]);
+    constexpr int kRowsAtOnce = Count == 1 ? 64 : 1;
+    for (int base = 0; params_.transform && base < Width; base += kRowsAtOnce) {
+      CSAKIT_UNROLL
+      for (int k = base; k < base + kRowsAtOnce; ++k) {
+        const uint16_t* factors = params_.transform.row<uint16_t>(k) + first;
+        for (int i = 0; i < Count; ++i) sums[i] += rotated[k] * from_bf16(factors[i]);
+      }
     }
     uint16_t* entry = params_.entries.row<uint16_t>(request_) + first;
     const float* results = params_.transform ? sums : rotated + first;
@@ -104,6 +115,19 @@ class BlockRequest {
   }
 
  private:
+  static constexpr int kPiecesAtOnce = 4;
+
+  /// The first rows of a group in the states, which hold it in one block each. Both are null if either is missing.
+  struct Group {
+    const float *values = nullptr, *scores = nullptr;
+  };
+
+  CSAKIT_HD Group group(int t) const {
+    if (!within(t, start_)) return {};
+    const Group rows{params_.kv.row(request_, t), params_.score.row(request_, t)};
+    return rows.values != nullptr && rows.scores != nullptr ? rows : Group{};
+  }
+
   CSAKIT_HD V new_value(int t, int column) const {
     return Math::load(params_.rows.row<float>(request_, t - start_) + column);
   }
@@ -112,25 +136,28 @@ class BlockRequest {
     return new_value(t, fields_ + column) + Math::load(params_.ape.row<float>(t & (params_.ratio - 1)) + column);
   }
 
-  CSAKIT_HD Softmax<V, Math> piece(int first, int channel) const {
+  /// The first four rows lie in one group, and the others in the same or the next. No branch separates the loads:
+  /// an absent row reads the input instead.
+  CSAKIT_HD Softmax<V, Math> piece(const Group& early, const Group& late, int first, int channel) const {
     V values[kPieceRows];
     V scores[kPieceRows];
     CSAKIT_UNROLL
     for (int i = 0; i < kPieceRows; ++i) {
       const int t = group_end_ - window_of(params_.ratio) + first + i;
       const int column = channel + (i < 4 ? 0 : fields_ - Width);
-      const bool stored = within(t, start_);
-      const float* value_row = stored ? params_.kv.row(request_, t) : nullptr;
-      const float* score_row = stored ? params_.score.row(request_, t) : nullptr;
-      values[i] = V(0.0F);
-      scores[i] = V(-INFINITY);
-      if (t >= start_) {
-        values[i] = new_value(t, column);
-        scores[i] = new_score(t, column);
-      } else if (value_row != nullptr && score_row != nullptr) {
-        values[i] = Math::load(value_row + column);
-        scores[i] = Math::load(score_row + column);
-      }
+      const Group& old = i < 4 ? early : late;
+      const int64_t place = t & (params_.ratio - 1);
+      const bool fresh = t >= start_;
+      const bool present = fresh || old.values != nullptr;
+      const float* input = params_.rows.row<float>(request_, greater(t - start_, 0));
+      const auto row = [&](const float* stored, const BlockState& state, int field) {
+        return fresh || !present ? input + field : stored + place * (state.rows.inner_stride / int{sizeof(float)});
+      };
+      const V value = Math::load(row(old.values, params_.kv, 0) + column);
+      const V score = Math::load(row(old.scores, params_.score, fields_) + column);
+      const V bias = Math::load(params_.ape.row<float>(place) + column);
+      values[i] = present ? value : V(0.0F);
+      scores[i] = present ? score + (fresh ? bias : V(0.0F)) : V(-INFINITY);
     }
     return Softmax<V, Math>::of(values, scores);
   }
