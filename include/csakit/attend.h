@@ -13,7 +13,7 @@ inline constexpr int64_t kMaxAttentionHeads = 128;
 /// Which entries of a cache each token attends to. Give `indices`, or `page_table` and `lengths`.
 ///
 /// A location outside the cache, such as -1, is skipped, and one that is repeated counts twice. Entries that are not
-/// listed are not read.
+/// listed do not affect the result.
 struct Listing {
   In indices;  ///< Cache locations.
   In lengths;  ///< How many of a token's indices count, by default all; or how many of its request's entries it sees.
@@ -89,7 +89,8 @@ struct SparseAttention {
   Entries window, compressed;  ///< Either may be left out.
   In requests;                 ///< Each token's row of the page tables. By default all have equally many, in order.
   In freqs, positions;         ///< For the rotations. A position outside the table takes its nearest row.
-  Out workspace;               ///< It lets a GPU split the lists of a few tokens among all its multiprocessors.
+  /// It lets a GPU split the lists of a few tokens among all its multiprocessors, and decode small caches only once.
+  Out workspace;
   double eps = 1e-6;
   bool batch_invariant = false;  ///< A token gets the same bytes in any batch. Lists are then not split.
 

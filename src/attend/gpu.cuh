@@ -12,30 +12,32 @@ void launch_wide_attention(const AttendParams& params, const Context& context);
 namespace {
 
 constexpr int kWideHeads = 64;
+constexpr int kWideTile = 64;
+constexpr int kNarrowTile = 32;
 constexpr int kGroups = kEntryWidth / kEntryGroup;
 constexpr int kRopeGroup = kGroups - 1;
 
-/// Some heads of one token, and one of the shares of its lists: the tiles `split`, `split + splits` and so on.
-struct Task {
-  int token, first_head, split;
+/// Some heads of one share.
+struct Task : ListShare {
+  int share, first_head;
 
   template <int Heads>
   CSAKIT_HD static uint32_t count(const AttendParams& params) {
-    return params.tokens * ceil_div<uint32_t>(params.heads, Heads) * params.partials.splits;
-  }
-  CSAKIT_DEVICE uint32_t tiles(uint32_t slots, uint32_t tile_slots, const AttendParams& params) const {
-    const uint32_t splits = params.partials.splits;
-    return (ceil_div(slots, tile_slots) + splits - 1 - split) / splits;
+    return params.partials.count * ceil_div<uint32_t>(params.heads, Heads);
   }
   /// Neighbours read the same entries.
   template <int Heads>
   CSAKIT_DEVICE static Task number(uint32_t i, const AttendParams& params) {
     const uint32_t groups = ceil_div<uint32_t>(params.heads, Heads);
-    const uint32_t splits = params.partials.splits;
-    const uint32_t share = Heads == kWideHeads ? i >> (groups - 1) : i / groups;
-    const uint32_t token = splits == 1 ? share : share / splits;
-    return {static_cast<int>(token), static_cast<int>((i - share * groups) * Heads),
-            static_cast<int>(share - token * splits)};
+    const auto share = static_cast<int>(Heads == kWideHeads ? i >> (groups - 1) : i / groups);
+    const int first_head = (static_cast<int>(i) - share * static_cast<int>(groups)) * Heads;
+    if (params.partials.shares != nullptr) return {params.partials.shares[share], share, first_head};
+    const int splits = params.partials.splits;
+    const int token = splits == 1 ? share : static_cast<int>(static_cast<uint32_t>(share) / splits);
+    return {{token, share - token * splits, splits}, share, first_head};
+  }
+  CSAKIT_DEVICE uint32_t tiles(uint32_t slots, uint32_t tile_slots) const {
+    return (ceil_div(slots, tile_slots) + splits - 1 - split) / splits;
   }
 };
 
@@ -83,16 +85,11 @@ CSAKIT_DEVICE float max_of_lanes(float value) {
   return value;
 }
 
-/// Ends a head's softmax for one task. Returns what its sums must be multiplied by.
-CSAKIT_DEVICE float close_softmax(const AttendParams& params, const Task& task, int head, const Softmax& softmax,
-                                  float sink, bool writes) {
-  writes = writes && head < params.heads;
-  if (params.partials.splits > 1) {
-    if (writes) params.partials.softmaxes[params.partial(task.token, head, task.split)] = softmax;
-    return 1;
-  }
-  if (writes) params.store_statistics(task.token, head, softmax);
-  return AttendParams::output_factor(softmax, sink);
+/// Leaves a head's finished softmax, if there is such a head, for the merge or as the caller's statistics.
+CSAKIT_DEVICE void store_softmax(const AttendParams& params, const Task& task, int head, const Softmax& softmax) {
+  if (head >= params.heads) return;
+  if (task.splits == 1) return params.store_statistics(task.token, head, softmax);
+  params.partials.softmaxes[params.partial(task.share, head)] = softmax;
 }
 
 }  // namespace

@@ -34,11 +34,13 @@ struct Lists {
   uint32_t tokens_per_request = 1;
   int first_slots = 0;
 
+  int64_t cached_entries() const { return int64_t{list[0].locations} + list[1].locations; }
   CSAKIT_HD int most_slots() const { return first_slots + list[1].width; }
 
   /// Where a slot's index is, if it has one. It may be junk, but can be asked for before any length is known.
   CSAKIT_HD const int32_t* index_at(int token, int slot) const {
-    return slot < first_slots ? list[0].index_at(token, slot) : list[1].index_at(token, slot - first_slots);
+    const bool second = slot >= first_slots;
+    return list[second ? 1 : 0].index_at(token, second ? slot - first_slots : slot);
   }
   CSAKIT_HD int32_t index(int token, int slot) const {
     const int32_t* address = index_at(token, slot);
@@ -54,19 +56,21 @@ struct alignas(16) EntryAddress {
 
 class TokenLists {
  public:
+  CSAKIT_HD TokenLists(const Lists& lists, int token) : lists_(lists) { turn_to(token); }
+
   /// Only starts its loads.
-  CSAKIT_HD TokenLists(const Lists& lists, int token)
-      : lists_(lists),
-        lengths_{int32_or(lists.list[0].lengths, token, lists.list[0].width),
-                 int32_or(lists.list[1].lengths, token, lists.list[1].width)},
-        request_(int32_or(lists.requests, token, static_cast<int>(token / lists.tokens_per_request))) {}
+  CSAKIT_HD void turn_to(int token) {
+    for (int i = 0; i < 2; ++i) lengths_[i] = int32_or(lists_.list[i].lengths, token, lists_.list[i].width);
+    request_ = int32_or(lists_.requests, token, static_cast<int>(token / lists_.tokens_per_request));
+  }
 
   /// No later slot has an entry.
   CSAKIT_HD int slots() const { return lists_.first_slots + clamped(lengths_[1], 0, lists_.list[1].width); }
 
   CSAKIT_HD EntryAddress address(int slot, int32_t index) const {
-    if (slot < lists_.first_slots) return address_in(lists_.list[0], lengths_[0], slot, index);
-    return address_in(lists_.list[1], lengths_[1], slot - lists_.first_slots, index);
+    const bool second = slot >= lists_.first_slots;
+    return address_in(lists_.list[second ? 1 : 0], second ? lengths_[1] : lengths_[0],
+                      second ? slot - lists_.first_slots : slot, index);
   }
 
  private:

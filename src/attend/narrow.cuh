@@ -12,7 +12,6 @@
 namespace csakit {
 namespace {
 
-constexpr int kNarrowTile = 32;
 constexpr int kNarrowThreads = 32 * kGroups;
 
 template <Format F, int Heads>
@@ -35,26 +34,31 @@ class NarrowAttention {
     EntryAddress addresses[kRound * kNarrowTile];
     uint32_t present[2 * kRound];
     float factors[Heads];
+    // Kept here for the end, which spares registers.
+    float sinks[Heads];
+    const float* angles;
   };
 
-  CSAKIT_DEVICE explicit NarrowAttention(const AttendParams& params)
+  CSAKIT_DEVICE NarrowAttention(const AttendParams& params, const Task& task)
       : params_(params),
         shared_(*reinterpret_cast<Shared*>(dynamic_shared())),
-        task_(Task::number<Heads>(blockIdx.x, params)),
+        task_(task),
         group_(uniform(warp_index())) {}
 
   CSAKIT_DEVICE void run() {
-    follow_previous();
     int32_t index = params_.lists.index(task_.token, slot_in(0));
     const TokenLists lists(params_.lists, task_.token);
     load_queries();
+    const float sink = params_.sink_of(real_head(thread_index() % Heads));
     const float* angles = params_.angles(task_.token);
-    const uint32_t tiles = task_.tiles(lists.slots(), kNarrowTile, params_);
+    const uint32_t tiles = task_.tiles(lists.slots(), kNarrowTile);
     look_up(lists, 0, index);
     __syncthreads();
     CSAKIT_UNROLL
     for (uint32_t tile = 0; tile < kStages; ++tile) fetch(shared_.stages[tile], tile, tiles);
     prepare_queries(angles);
+    if (thread_index() < Heads) shared_.sinks[thread_index()] = sink;
+    if (thread_index() == 0) shared_.angles = angles;
     wait_for_copies<kStages - 1>();
     __syncthreads();
 
@@ -71,7 +75,7 @@ class NarrowAttention {
       __syncthreads();
       add_values(entries);
     }
-    finish(angles);
+    finish();
   }
 
  private:
@@ -92,8 +96,6 @@ class NarrowAttention {
     for (int i = 0; i < Heads / 8; ++i) {
       queries_[i] = Words<8>::load(params_.queries.row<uint16_t>(task_.token, real_head(8 * i + row())) + channel());
     }
-    CSAKIT_UNROLL
-    for (int half = 0; half < kHalves; ++half) sinks_[half] = params_.sink_of(real_head(16 * half + softmax_row()));
   }
 
   CSAKIT_DEVICE void prepare_queries(const float* angles) {
@@ -123,7 +125,7 @@ class NarrowAttention {
 
   /// This thread's slot in the round from `tile`.
   CSAKIT_DEVICE int slot_in(uint32_t tile) const {
-    return (static_cast<int>(tile + group_) * params_.partials.splits + task_.split) * kNarrowTile + lane_index();
+    return (static_cast<int>(tile + group_) * task_.splits + task_.split) * kNarrowTile + lane_index();
   }
 
   /// Finds the round from `tile`, and asks for the next round's `index`.
@@ -217,7 +219,10 @@ class NarrowAttention {
       first = (present & 1) != 0 ? first * logit_factors_[half] : -INFINITY;
       second = (present & 2) != 0 ? second * logit_factors_[half] : -INFINITY;
       Softmax& softmax = softmaxes_[half];
-      const float rescale = softmax.raise(max_of_lanes<16>(fmaxf(first, second)));
+      softmax.top = fmaxf(softmax.top, fmaxf(first, second));
+      float rescale = 1;
+      // Usually the base stands, and a head's lanes need not compare their logits.
+      if (__any_sync(kWholeWarp, softmax.lags())) rescale = softmax.raise(max_of_lanes<16>(softmax.top));
       first = two_to(first - softmax.base), second = two_to(second - softmax.base);
       softmax.total += first + second;
       reinterpret_cast<uint32_t*>(shared_.weights[head])[pair] = to_bf16_pair(first, second);
@@ -258,20 +263,20 @@ class NarrowAttention {
   /// Channel `channel() + j` of head `8 i + row()`.
   CSAKIT_DEVICE float& sum(int i, int j) { return sums_[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 
-  CSAKIT_DEVICE void finish(const float* angles) {
-    const bool whole = params_.partials.splits == 1;
+  CSAKIT_DEVICE void finish() {
+    const bool whole = task_.splits == 1;
     const bool turns = whole && params_.unrotate && group_ == kRopeGroup;
     float mine[16];
-    if (turns) load_floats<16>(angles, DType::kF32, quarter() * 16, mine);
+    if (turns) load_floats<16>(shared_.angles, DType::kF32, quarter() * 16, mine);
     if (whole) __syncthreads();  // The last rescales have been read.
     CSAKIT_UNROLL
     for (int half = 0; half < kHalves; ++half) {
       const int head = 16 * half + softmax_row();
       softmaxes_[half].total = sum_of_lanes<16>(softmaxes_[half].total);
-      const bool leads = softmax_pair() == 0;
-      const float factor =
-          close_softmax(params_, task_, task_.first_head + head, softmaxes_[half], sinks_[half], leads);
-      if (whole && leads) shared_.factors[head] = factor;
+      softmaxes_[half].top = max_of_lanes<16>(softmaxes_[half].top);
+      if (softmax_pair() != 0) continue;
+      if (whole) shared_.factors[head] = AttendParams::output_factor(softmaxes_[half], shared_.sinks[head]);
+      store_softmax(params_, task_, task_.first_head + head, softmaxes_[half]);
     }
     if (whole) __syncthreads();
     CSAKIT_UNROLL
@@ -286,7 +291,7 @@ class NarrowAttention {
         if (turns) turn_pairs<16>(values, mine, -1);
         store_output(head, bf16_codes<16>(values));
       } else if (head < params_.heads) {
-        float* sums = params_.partials.sums + params_.partial(task_.token, head, task_.split) * kEntryWidth;
+        float* sums = params_.partials.sums + params_.partial(task_.share, head) * kEntryWidth;
         CSAKIT_UNROLL
         for (int j = 0; j < 16; j += 4) {
           store_floats<4>(sums, DType::kF32, group_ * kEntryGroup + 4 * j + 4 * quarter(), values + j);
@@ -319,13 +324,16 @@ class NarrowAttention {
   Words<8> queries_[Heads / 8];
   float sums_[kHalves][8][4] = {};
   Softmax softmaxes_[kHalves];
-  float logit_factors_[kHalves], sinks_[kHalves];
+  float logit_factors_[kHalves];
 };
 
 template <Format F, int Heads>
 __global__ void __launch_bounds__(kNarrowThreads, Heads == 16 ? 2 : 1)
     narrow_attention_kernel(const __grid_constant__ AttendParams params) {
-  NarrowAttention<F, Heads>(params).run();
+  if (params.partials.shares != nullptr) wait_for_previous();
+  const Task task = Task::number<Heads>(blockIdx.x, params);
+  follow_previous();
+  if (task.splits > 0) NarrowAttention<F, Heads>(params, task).run();
 }
 
 template <Format F, int Heads>

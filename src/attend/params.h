@@ -34,11 +34,26 @@ struct Softmax {
   }
 };
 
-/// The results of the blocks that share a token's lists, as `[token, head, split]`.
+/// The tiles `split`, `split + splits` and so on of a token's lists. A share with no splits is spare.
+struct alignas(16) ListShare {
+  int token = 0, split = 0, splits = 0;
+};
+
+/// A token's shares, which have consecutive numbers.
+struct alignas(8) ShareSpan {
+  int first = 0, splits = 0;
+};
+
+/// How a GPU divides the lists among its blocks, and the results of those that share a token, as `[share, head]`.
 struct Partials {
   float* sums = nullptr;
   Softmax* softmaxes = nullptr;
-  int splits = 1;
+  int count = 0;   ///< Of shares.
+  int splits = 1;  ///< Of every token, unless there are `shares`.
+  /// Made for each call from the live lengths, if at all. Split tokens then have at most `room` shares.
+  ListShare* shares = nullptr;
+  ShareSpan* spans = nullptr;
+  int room = 0;
 };
 
 struct AttendParams {
@@ -49,6 +64,9 @@ struct AttendParams {
   Partials partials;
   int tokens = 0, heads = 0;
   int block_heads = 0;  ///< GPU only: the heads that a block takes, which also names the kernel.
+  /// GPU only: the caller's caches, if the call first decodes them into the rows that `lists` names.
+  Cache coded[2] = {};
+  bool expands = false;
   float scale = 0, eps = 0, empty_lse = 0;
   Format format = Format::kFp8;
   bool normalize = false, rotate = false, unrotate = false, batch_invariant = false;
@@ -65,7 +83,12 @@ struct AttendParams {
 
   /// What turns a head's sums into its output.
   CSAKIT_HD static float output_factor(const Softmax& softmax, float sink_logit) {
-    return softmax.total == 0 ? 0 : 1 / (softmax.total + two_to(fmaf(sink_logit, kLog2E, -softmax.base)));
+    const float total = softmax.total + two_to(fmaf(sink_logit, kLog2E, -softmax.base));
+#ifdef __CUDA_ARCH__
+    return softmax.total == 0 ? 0 : __fdividef(1, total);
+#else
+    return softmax.total == 0 ? 0 : 1 / total;
+#endif
   }
 
   CSAKIT_HD void store_statistics(int token, int head, const Softmax& softmax) const {
@@ -74,9 +97,7 @@ struct AttendParams {
     *lse.row<float>(token, head) = softmax.total == 0 ? empty_lse : (softmax.base + log2f(softmax.total)) * kLn2;
   }
 
-  CSAKIT_HD int64_t partial(int token, int head, int split) const {
-    return (int64_t{token} * heads + head) * partials.splits + split;
-  }
+  CSAKIT_HD int64_t partial(int share, int head) const { return int64_t{share} * heads + head; }
 };
 
 template <int N>

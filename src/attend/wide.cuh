@@ -1,34 +1,87 @@
-// What the three warpgroups of attend_sm90.cu share.
+// What the three warpgroups of attend_sm90.cu share. A block numbers its tiles in one sequence, across its tasks.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "attend/gpu.cuh"
+#include "cuda/tensor_map.cuh"
 #include "cuda/wgmma.cuh"
 
 namespace csakit {
 namespace {
 
-constexpr int kTile = 64;
 constexpr int kTeam = 128;
 constexpr int kGroupBytes = 64 * kTileRowBytes;
+
+constexpr int kHalfGroups = kGroups / 2;
+/// More than the tiles that can be under way at once.
+constexpr uint32_t kRing = 4;
+
+/// How far one warpgroup has come, in tiles or tasks. Waiting for one of the few before the first returns at once.
+class Progress {
+ public:
+  CSAKIT_DEVICE void init(int threads) {
+    for (uint64_t& barrier : barriers_) Barrier::init(&barrier, threads);
+  }
+  CSAKIT_DEVICE void arrive(uint32_t number) { Barrier::arrive(&barriers_[number % kRing]); }
+  /// Counts only once the thread's copies have landed.
+  CSAKIT_DEVICE void arrive_with_copies(uint32_t number) {
+    cutlass::arch::cpasync_barrier_arrive(&barriers_[number % kRing]);
+    arrive(number);
+  }
+  /// Returns the barrier to which the copy engine must report that many bytes.
+  CSAKIT_DEVICE uint64_t* arrive_with_bytes(uint32_t number, uint32_t bytes) {
+    Barrier::arrive_and_expect_tx(&barriers_[number % kRing], bytes);
+    return &barriers_[number % kRing];
+  }
+  CSAKIT_DEVICE void wait(uint32_t number) { Barrier::wait(&barriers_[number % kRing], number / kRing % 2); }
+
+ private:
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+  uint64_t barriers_[kRing];
+};
+
+/// The queries and the output, as the copy engine sees them: `[token, group, head, channel]`.
+struct HeadMaps {
+  CUtensorMap queries, output;
+};
+
+/// Of a tile, in its task.
+enum class Place : uint8_t { kInner, kLast, kPastEnd };
+
+struct alignas(16) Summary {
+  uint16_t present[4];
+  Place place;
+};
 
 struct Shared {
   uint8_t queries[kGroups][kGroupBytes];
   uint8_t entries[2][kGroups][kGroupBytes];
-  uint8_t outgoing[8][16 * kTileRowBytes];  ///< Each warp gathers whole lines of the output here.
-  struct Stage {
-    uint4 weights[4][kTeam];
+  struct Weights {
+    uint4 pieces[4][kTeam];
     float rescales[kWideHeads];
     float output_factors[kWideHeads];  ///< With a task's last tile.
-    alignas(8) uint16_t present[4];
-    bool last;
-  } stages[2];
+  } weights[2];
+  struct Listed {
+    EntryAddress entries[kWideTile];
+    Summary summary;
+  } lists[2 * kRing];
   float logit_factors[kWideHeads];
-  int32_t indices[kTeam];
-};
+  /// Each half of a tile's channels is filled and emptied by itself.
+  Progress found, filled[2], emptied[2], multiplied, weighed, queries_copied, queries_rotated, queries_measured;
 
-// One side arrives at each of these, and the other waits. A stage's barriers are numbered from its own.
-__device__ constexpr Handover<2 * kTeam> kFilled{1}, kWeighed{3}, kQueriesLoaded{5}, kQueriesMeasured{6};
-__device__ constexpr Handover<3 * kTeam> kEmptied{7};
+  CSAKIT_DEVICE Listed& listed(uint32_t tile) { return lists[tile % (2 * kRing)]; }
+
+  CSAKIT_DEVICE void init() {
+    for (Progress* each : {&found, filled, filled + 1, emptied, emptied + 1, &multiplied, &weighed, &queries_rotated,
+                           &queries_measured}) {
+      each->init(kTeam);
+    }
+    queries_copied.init(1);
+  }
+};
 
 CSAKIT_DEVICE int team_thread() { return static_cast<int>(threadIdx.x % kTeam); }
 /// A thread has the rows `team_row()` and `team_row() + 8` of the 64, be they heads or entries.
@@ -39,23 +92,12 @@ CSAKIT_DEVICE int quarter() { return static_cast<int>(threadIdx.x % 4); }
 /// the banks.
 CSAKIT_DEVICE int piece_of(int turn) { return (4 * turn + quarter()) ^ (team_row() % 2 * 4); }
 
-/// The offsets are part of the instructions. The compiler would give each address registers of its own, and spill.
-template <int Groups>
-CSAKIT_DEVICE void copy_pieces(uint32_t to, const uint8_t* from, int bytes) {
-  if constexpr (Groups > 1) copy_pieces<Groups - 1>(to, from, bytes);
-  asm volatile("cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, %2;" ::"r"(to), "l"(from), "r"(bytes),
-               "n"((Groups - 1) * kGroupBytes), "n"((Groups - 1) * kTileRowBytes)
-               : "memory");
+/// A block takes one task in each round.
+CSAKIT_DEVICE bool has_task(uint32_t round, const AttendParams& params) {
+  return round * gridDim.x + blockIdx.x < Task::count<kWideHeads>(params);
 }
-
-/// Starts to copy one of the thread's two rows into `Count` tiles, from that many adjacent lines; or zeros.
-template <int Count>
-CSAKIT_DEVICE void copy_lines(uint8_t* tiles, int side, const uint8_t* lines, bool valid) {
-  CSAKIT_UNROLL
-  for (int turn = 0; turn < 2; ++turn) {
-    copy_pieces<Count>(shared_address(tiles) + tile_offset(team_row(), piece_of(turn)) + side * 8 * kTileRowBytes,
-                       lines + piece_of(turn) * 16, valid ? 16 : 0);
-  }
+CSAKIT_DEVICE Task task_of(uint32_t round, const AttendParams& params) {
+  return Task::number<kWideHeads>(round * gridDim.x + blockIdx.x, params);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Brings the entries and the queries of attend_sm90.cu into shared memory.
+// Brings the entries of attend_sm90.cu into shared memory.
 #pragma once
 
 #include "attend/wide.cuh"
@@ -6,199 +6,155 @@
 namespace csakit {
 namespace {
 
-/// What an absent entry reads, which spares the loader a branch.
-alignas(16) __device__ const uint8_t kNoEntry[kRopeGroup * kEntryGroup] = {};
+/// What an absent FP8 entry reads, which spares the loader a branch.
+alignas(16) __device__ const uint8_t kNoEntry[layout_of(Format::kFp8, kEntryWidth).data_bytes] = {};
 
-/// Only codes pass through registers. A spill, or any other load, would wait behind those that are in flight.
-template <Format F>
-class EntryLoader {
+/// A thread's part of the copying of a tile of bf16 entries. Eight lanes take a line.
+class PlainRows {
  public:
-  CSAKIT_DEVICE EntryLoader(const AttendParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  CSAKIT_DEVICE explicit PlainRows(const EntryAddress* found) {
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) data_[i] = found[row(i)].data;
+  }
 
-  CSAKIT_DEVICE void run() {
-    for (uint32_t i = blockIdx.x; i < Task::count<kWideHeads>(params_); i += gridDim.x) {
-      load(Task::number<kWideHeads>(i, params_));
+  struct Held {
+    CSAKIT_DEVICE static uint32_t zero_on_arrival() { return 0; }
+  };
+
+  template <int Half>
+  CSAKIT_DEVICE void read(Held& /*held*/) const {}
+
+  template <int Half>
+  CSAKIT_DEVICE void fill(Shared& shared, uint32_t tile, const Held& /*held*/) const {
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int offset = tile_offset(row(i), lane_index() % 8);
+      CSAKIT_UNROLL
+      for (int group = Half * kHalfGroups; group < (Half + 1) * kHalfGroups; ++group) {
+        copy_async<16>(shared.entries[tile % 2][group] + offset,
+                       data_[i] + lane_index() % 8 * 16 + group * kTileRowBytes, data_[i] != nullptr);
+      }
     }
-    // Leaves no arrival unmatched.
-    if (tiles_ >= 2) kEmptied[tiles_ % 2].wait();
-    kEmptied[(tiles_ + 1) % 2].wait();
+    shared.filled[Half].arrive_with_copies(tile);
   }
 
  private:
-  static constexpr int kCodedGroups = F == Format::kFp8 ? kRopeGroup : 0;
+  CSAKIT_DEVICE static int row(int i) { return team_thread() / 32 * 16 + 4 * i + lane_index() / 8; }
 
-  /// A thread's part of an FP8 entry.
-  struct Coded {
-    Words<4> codes[kRopeGroup];
-    Words<2> exponents;
+  const uint8_t* data_[4];
+};
+
+/// The same for FP8 entries, of which a quad decodes two. Only codes pass through registers.
+class CodedRows {
+ public:
+  CSAKIT_DEVICE explicit CodedRows(const EntryAddress* found) {
+    CSAKIT_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const EntryAddress entry = found[team_row() + 8 * side];
+      entries_[side] = entry.data != nullptr ? entry : EntryAddress{kNoEntry, kNoEntry};
+    }
+  }
+
+  /// One half of the two entries.
+  struct Held {
+    Words<4> codes[2][kHalfGroups];
+    uint32_t exponents[2];
+
+    /// The compiler waits for all of a warp's loads at the first use of any. This is a use, to go before later loads.
+    CSAKIT_DEVICE uint32_t zero_on_arrival() const {
+      return codes[0][0].at[0] & codes[1][0].at[0] & exponents[0] & exponents[1] & blockIdx.y;
+    }
   };
 
-  /// A task has at least one tile. A lane looks up one of its quad's two entries, a tile ahead of reading it.
-  CSAKIT_DEVICE void load(const Task& task) {
-    const int stride = params_.partials.splits * kTile;
-    int slot = task.split * kTile + team_row() + quarter() % 2 * 8;
-    const int32_t first_index = params_.lists.index(task.token, slot);
-    ask_for_index(task, slot + stride);
-    const TokenLists lists(params_.lists, task.token);
-    EntryAddress next = lists.address(slot, first_index);
-    drain_copies();
-    Coded coded[2];
-    read(next, 0, coded[0]);
-#pragma unroll 1
-    for (bool last = false; !last;) {
-      read(next, 1, coded[1]);
-      const uint8_t* current = next.data;
-      const uint32_t present = __reduce_or_sync(kWholeWarp, current != nullptr ? 1U << (slot & 15) : 0);
-      slot += stride;
-      last = (slot & -kTile) >= lists.slots();
-      next = lists.address(slot, shared_.indices[team_thread()]);
-      prefetch(next);
-      ask_for_index(task, slot + stride);
-      const uint32_t stage = tiles_ % 2;
-      if (tiles_++ >= 2) kEmptied[stage].wait();
+  template <int Half>
+  CSAKIT_DEVICE void read(Held& held) const {
+    CSAKIT_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      held.exponents[side] = __ldcg(reinterpret_cast<const uint32_t*>(entries_[side].scales) + Half);
+      const uint4* codes = reinterpret_cast<const uint4*>(entries_[side].data) + 4 * Half * kHalfGroups + quarter();
       CSAKIT_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        const uint8_t* data = of_side(current, side);
-        copy_lines<kGroups - kCodedGroups>(shared_.entries[stage][kCodedGroups], side,
-                                           data + kCodedGroups * kEntryGroup, data != nullptr);
-      }
-      if (lane_index() == 0) shared_.stages[stage].present[team_thread() / 32] = static_cast<uint16_t>(present);
-      if (team_thread() == 0) shared_.stages[stage].last = last;
-      // Registers are filled again as soon as they are free, so that loads are always in flight.
-      decode(stage, 0, coded[0]);
-      read(next, 0, coded[0]);
-      decode(stage, 1, coded[1]);
-      drain_copies();
-      kFilled[stage].arrive();
+      for (int i = 0; i < coded_groups(Half); ++i) held.codes[side][i] = bits_as<Words<4>>(__ldcg(codes + 4 * i));
     }
   }
 
-  CSAKIT_DEVICE void ask_for_index(const Task& task, int slot) const {
-    const int32_t* address = params_.lists.index_at(task.token, slot);
-    copy_async<4>(shared_.indices + team_thread(), address, address != nullptr);
-  }
-
-  /// Into L2. Two lanes have found the entry, and share its five lines and its scales.
-  CSAKIT_DEVICE void prefetch(const EntryAddress& entry) const {
-    if (F != Format::kFp8 || entry.data == nullptr) return;
-    const bool second = quarter() >= 2;
-    const uint8_t* lines = entry.data + (second ? 3 * kTileRowBytes : 0);
-    for (const uint8_t* address : {lines, lines + kTileRowBytes, second ? entry.scales : lines + 2 * kTileRowBytes}) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-    }
-  }
-
-  template <class T>
-  CSAKIT_DEVICE static T of_side(T value, int side) {
-    return lane_value(value, lane_index() / 4 * 4 + side);
-  }
-
-  CSAKIT_DEVICE static void read(const EntryAddress& found, int side, Coded& coded) {
-    if constexpr (F == Format::kFp8) {
-      EntryAddress entry = of_side(found, side);
-      if (entry.data == nullptr) entry = {kNoEntry, kNoEntry};
-      coded.exponents = bits_as<Words<2>>(__ldcg(reinterpret_cast<const uint2*>(entry.scales)));
-      const uint4* codes = reinterpret_cast<const uint4*>(entry.data) + quarter();
+  template <int Half>
+  CSAKIT_DEVICE void fill(Shared& shared, uint32_t tile, const Held& held) const {
+    if constexpr (Half == 1) {
       CSAKIT_UNROLL
-      for (int i = 0; i < kRopeGroup; ++i) coded.codes[i] = bits_as<Words<4>>(__ldcg(codes + 4 * i));
-    }
-  }
-
-  CSAKIT_DEVICE void decode(uint32_t stage, int side, const Coded& coded) const {
-    if constexpr (F == Format::kFp8) {
-      const auto excess = [](uint32_t bytes) {
-        return ((bytes & 0x7F7F7F7FU) + (0xFF - kLargestUsualExponent) * 0x01010101U) & bytes & 0x80808080U;
-      };
-      uint8_t* row = shared_.entries[stage][0] + side * 8 * kTileRowBytes;
-      if (__builtin_expect((excess(coded.exponents.at[0]) | excess(coded.exponents.at[1]) << 8) == 0, 1)) {
-        decode_to<true>(row, coded);
-      } else {
-        decode_to<false>(row, coded);
+      for (int i = 0; i < 4; ++i) {
+        copy_async<16>(
+            shared.entries[tile % 2][kRopeGroup] + tile_offset(team_row(), piece_of(i % 2)) + i / 2 * 8 * kTileRowBytes,
+            entries_[i / 2].data + kRopeGroup * kEntryGroup + piece_of(i % 2) * 16, true);
       }
     }
+    const bool usual = is_usual(held, 0x80808080U >> 8 * Half);
+    uint8_t* tiles = shared.entries[tile % 2][Half * kHalfGroups];
+    if (__builtin_expect(usual, 1)) {
+      decode<Half, true>(tiles, held);
+    } else {
+      decode<Half, false>(tiles, held);
+    }
+    if constexpr (Half == 1) {
+      shared.filled[Half].arrive_with_copies(tile);
+    } else {
+      shared.filled[Half].arrive(tile);
+    }
   }
 
-  template <bool Usual>
-  CSAKIT_DEVICE static void decode_to(uint8_t* tiles, const Coded& coded) {
+ private:
+  CSAKIT_DEVICE static constexpr int coded_groups(int half) { return kHalfGroups - half; }
+
+  CSAKIT_DEVICE static bool is_usual(const Held& held, uint32_t high_bits) {
+    const auto excess = [](uint32_t bytes) {
+      return ((bytes & 0x7F7F7F7FU) + (0xFF - kLargestUsualExponent) * 0x01010101U) & bytes;
+    };
+    return ((excess(held.exponents[0]) | excess(held.exponents[1])) & high_bits) == 0;
+  }
+
+  template <int Half, bool Usual>
+  CSAKIT_DEVICE static void decode(uint8_t* tiles, const Held& held) {
     uint8_t* first = tiles + tile_offset(team_row(), 2 * quarter());
     uint8_t* second = tiles + tile_offset(team_row(), 2 * quarter() + 1);
     CSAKIT_UNROLL
-    for (int group = 0; group < kRopeGroup; ++group) {
-      const uint32_t exponent = __byte_perm(coded.exponents.at[group / 4], 0, 0x4440 + group % 4);
-      const Words<8> values = decode_entry<Usual>(coded.codes[group], exponent);
+    for (int i = 0; i < 2 * coded_groups(Half); ++i) {
+      const uint32_t exponent = __byte_perm(held.exponents[i % 2], 0, 0x4440 + i / 2);
+      const Words<8> values = decode_entry<Usual>(held.codes[i % 2][i / 2], exponent);
       Words<4> pieces[2];
       memcpy(pieces, &values, sizeof(values));
-      pieces[0].store(first + group * kGroupBytes);
-      pieces[1].store(second + group * kGroupBytes);
+      const int offset = i / 2 * kGroupBytes + i % 2 * 8 * kTileRowBytes;
+      pieces[0].store(first + offset);
+      pieces[1].store(second + offset);
     }
   }
 
-  const AttendParams& params_;
-  Shared& shared_;
-  uint32_t tiles_ = 0;
+  EntryAddress entries_[2];
 };
 
-/// A thread reads back only the pieces that it copied.
-class QueryLoader {
- public:
-  CSAKIT_DEVICE QueryLoader(const AttendParams& params, Shared& shared, uint32_t task)
-      : params_(params), shared_(shared), task_(Task::number<kWideHeads>(task, params)) {}
-
-  CSAKIT_DEVICE void start() const {
-    CSAKIT_UNROLL
-    for (int side = 0; side < 2; ++side)
-      copy_lines<kGroups>(shared_.queries[0], side, query(team_row() + 8 * side), true);
-  }
-
-  /// The norms are taken while the first product runs.
-  CSAKIT_DEVICE void finish() const {
-    float angles[2][8];
-    if (params_.rotate) {
-      const float* row = params_.angles(task_.token);
-      CSAKIT_UNROLL
-      for (int turn = 0; turn < 2; ++turn) load_floats<8>(row, DType::kF32, 8 * piece_of(turn), angles[turn]);
-    }
-    drain_copies();
-    Words<4> rotary[4];
-    CSAKIT_UNROLL
-    for (int i = 0; i < 4; ++i) rotary[i] = Words<4>::load(piece(kRopeGroup, i));
-    if (params_.rotate) {
-      CSAKIT_UNROLL
-      for (int i = 0; i < 4; ++i) rotated(rotary[i], angles[i % 2]).store(piece(kRopeGroup, i));
-    }
-    kQueriesLoaded.arrive();
-    float factor = params_.scale;
-    if (params_.normalize) {
-      float squares[4];
-      CSAKIT_UNROLL
-      for (int i = 0; i < 4; ++i) squares[i] = add_squares(rotary[i], 0);
+/// A spill, or any other load, would wait behind those that are in flight.
+template <Format F>
+CSAKIT_DEVICE void load_entries(Shared& shared) {
+  using TileRows = std::conditional_t<F == Format::kFp8, CodedRows, PlainRows>;
+  typename TileRows::Held held[2];
+  shared.found.wait(0);
+  TileRows next(shared.listed(0).entries);
+  next.template read<0>(held[0]);
+  uint32_t tile = 0;
 #pragma unroll 1
-      for (int group = 0; group < kRopeGroup; ++group) {
-        CSAKIT_UNROLL
-        for (int i = 0; i < 4; ++i) squares[i] = add_squares(Words<4>::load(piece(group, i)), squares[i]);
-      }
-      const float sums[2] = {sum_of_lanes<4>(squares[0] + squares[1]), sum_of_lanes<4>(squares[2] + squares[3])};
-      factor = params_.logit_factor(quarter() == 0 ? sums[0] : sums[1]);
-    }
-    if (quarter() < 2) shared_.logit_factors[team_row() + 8 * quarter()] = factor;
-    kQueriesMeasured.arrive();
+  for (bool more = true; more; ++tile) {
+    const TileRows rows = next;
+    rows.template read<1>(held[1]);
+    shared.emptied[0].wait(tile - 2);
+    rows.template fill<0>(shared, tile, held[0]);
+    // Registers are filled again as soon as they are free, so that loads are always in flight.
+    shared.found.wait(tile + 1);
+    next = TileRows(shared.listed(tile + 1).entries + held[1].zero_on_arrival());
+    more = shared.listed(tile + 1).summary.place != Place::kPastEnd;
+    next.template read<0>(held[0]);
+    shared.emptied[1].wait(tile - 2);
+    rows.template fill<1>(shared, tile, held[1]);
   }
-
- private:
-  /// Heads past the last repeat it.
-  CSAKIT_DEVICE const uint8_t* query(int row) const {
-    return params_.queries.row(task_.token, lesser(task_.first_head + row, params_.heads - 1));
-  }
-
-  /// Number i of the thread's four in a group: two of each of its rows.
-  CSAKIT_DEVICE uint8_t* piece(int group, int i) const {
-    return shared_.queries[group] + tile_offset(team_row(), piece_of(i % 2)) + i / 2 * 8 * kTileRowBytes;
-  }
-
-  const AttendParams& params_;
-  Shared& shared_;
-  const Task task_;
-};
+  drain_copies();
+}
 
 }  // namespace
 }  // namespace csakit

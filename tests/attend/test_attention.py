@@ -37,6 +37,39 @@ def test_many_ragged_tokens(device, tokens, heads, format):
     usual(format, heads, lengths, k=300, **FOLDED).check(device, sample)
 
 
+@pytest.mark.parametrize(("tokens", "heads", "k"), [sanitized(140, 40, 64), (300, 128, 300)])
+def test_room_to_decode_the_caches_changes_no_byte(cuda, tokens, heads, k):
+    lengths = torch.randint(k + 1, (tokens,)).tolist()
+    lists = (Listed.by_indices("fp8", width, lengths, pool=200, exponents=(119, 137)) for width in (128, k))
+    case = Attention(heads, *lists, gain=2.0**-16, **FOLDED)
+    roomy = case.check(cuda, [0, tokens - 1], batch_invariant=True)[0]
+    cramped = csakit.sparse_attention(
+        **case.arguments(cuda), batch_invariant=True, workspace=csakit.workspace(4096, cuda)
+    )
+    expect_same(cramped, roomy, "output")
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [sanitized(20, 64), (40, 128), (100, 8), (200, 64)])
+def test_a_few_long_lists_among_short_ones(device, tokens, heads):
+    lengths = [0, 9000, 700, -1, 64, *torch.randint(100, (tokens - 6,)).tolist(), 2500]
+    usual("fp8", heads, lengths, k=8192, **FOLDED).check(device, [*range(6), tokens - 2, tokens - 1])
+
+
+@pytest.mark.parametrize("tokens", [sanitized(270), 700])
+def test_many_tokens_with_one_short_list(device, tokens):
+    case = Attention(33, None, Listed.by_indices("plain", 50, torch.randint(51, (tokens,)).tolist()))
+    case.check(device, None if device.type == "cuda" else [0, tokens - 1], batch_invariant=True)
+
+
+@pytest.mark.parametrize("repeated", [0, 1])
+def test_queries_may_repeat_along_a_dimension(device, repeated):
+    case = usual("fp8", 64, [192, 70])
+    one = case.queries.narrow(repeated, 0, 1)
+    case.queries = one.expand_as(case.queries)
+    arguments = case.arguments(device) | {"queries": one.to(device).expand_as(case.queries)}
+    case.expect([csakit.sparse_attention(**arguments, batch_invariant=True)])
+
+
 @pytest.mark.parametrize("flag", list(FOLDED))
 @pytest.mark.parametrize("whole", [False, True])
 def test_each_fold_alone(device, flag, whole):
