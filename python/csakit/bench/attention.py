@@ -1,6 +1,8 @@
 """The cases that attend: attention alone, and a whole decode step."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -21,6 +23,8 @@ _DECODE_ENTRIES = 2048
 _PREFILL_ENTRIES = 8192
 _DISTINCT_PAGES = 256
 _ENTRY_BYTES = 584
+
+Bound = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
 
 def entry_cache(pages: int, page_size: int, device: torch.device) -> torch.Tensor:
@@ -86,10 +90,10 @@ class AttendDropIn(Attend):
 
     def __init__(self, layers: int, device: torch.device, tokens: int, heads: int, k: int) -> None:
         super().__init__(layers, device, False, tokens, heads, k)
-        self._attend = FlashDecoder(flash_mla)
+        self._calls = FlashDecoder(flash_mla).layers_of(self, self.queries, self.sink)
 
     def __call__(self, layer: int) -> None:
-        self._attend(self.queries, self.sink, self.windows[layer], self.compressed[layer])
+        self._calls[layer]()
 
 
 class FlashDecoder:
@@ -98,17 +102,16 @@ class FlashDecoder:
     def __init__(self, api: ModuleType) -> None:
         self._api, self._metadata = api, api.get_mla_metadata()[0]
 
-    def __call__(
-        self, queries: torch.Tensor, sink: torch.Tensor | None, window: Entries, compressed: Entries
-    ) -> torch.Tensor:
+    def bound(self, queries: torch.Tensor, sink: torch.Tensor | None, window: Entries, compressed: Entries) -> Bound:
+        """The call, with its views already made."""
         (cache, indices), (extra, picks) = self._parts(window), self._parts(compressed)
         lists = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": picks}
         lengths = {"topk_length": window.lengths, "extra_topk_length": compressed.lengths}
         given = queries[:, None], cache, None, None, ENTRY_WIDTH, self._metadata
-        out: torch.Tensor = self._api.flash_mla_with_kvcache(
-            *given, attn_sink=sink, use_legacy=True, **lists, **lengths
-        )[0]
-        return out[:, 0]
+        return partial(self._api.flash_mla_with_kvcache, *given, attn_sink=sink, use_legacy=True, **lists, **lengths)
+
+    def layers_of(self, case: Attend, queries: torch.Tensor, sink: torch.Tensor) -> list[Bound]:
+        return [self.bound(queries, sink, *lists) for lists in zip(case.windows, case.compressed, strict=True)]
 
     @staticmethod
     def _parts(entries: Entries) -> tuple[torch.Tensor, torch.Tensor]:

@@ -65,7 +65,7 @@ def _(case: cases.Index) -> Call | None:
 def _(case: attention.Core) -> Call | None:
     select, side = call_for.dispatch(cases.Index)(case), torch.cuda.Stream()
     turns, positions = plain.as_turns(case.freqs), case.plan.positions.long().clamp(min=0)
-    queries, attend = torch.empty_like(case.attentions[0].queries), _decoder()
+    queries, decoder = torch.empty_like(case.attentions[0].queries), _decoder()
     if select is None:
         return None
 
@@ -78,7 +78,7 @@ def _(case: attention.Core) -> Call | None:
             norm_rope.fused_q_norm_rope(given.queries, queries, 1e-6, turns, positions)
         select(layer)
         current.wait_stream(side)
-        out = attend(queries, given.sink, given.window, Entries(case.caches[layer][0], case.out))
+        out = decoder.bound(queries, given.sink, given.window, Entries(case.caches[layer][0], case.out))()[0][:, 0]
         norm_rope.fused_rope_inplace(out[..., -64:], None, turns, positions, True)
 
     return step
@@ -93,8 +93,8 @@ def _(case: attention.Attend) -> Call:
         case.sink.new_zeros(max(heads, 64)),
     )
     if not case.prefill:
-        attend = _decoder()
-        return lambda layer: attend(queries, sink, case.windows[layer], case.compressed[layer])
+        calls = _decoder().layers_of(case, queries, sink)
+        return lambda layer: calls[layer]()
     rows, indices = case.as_rows()
     attend_rows = import_module("flash_mla").flash_mla_sparse_fwd
     return lambda layer: attend_rows(queries, rows[:, None], indices[:, None], SCALE, width, sink, use_legacy=True)

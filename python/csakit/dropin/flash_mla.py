@@ -115,5 +115,6 @@ def _paged(
         raise ValueError(f"the indices of {name} must be [{len(q)}, {q.shape[1]}, width], not {list(indices.shape)}")
     if lengths is not None and q.shape[1] != 1:
         lengths = lengths.repeat_interleave(q.shape[1])
-    pages = cache.view(torch.uint8).view(len(cache), cache.shape[1] * _ENTRY_BYTES)
-    return Entries(pages, indices.flatten(0, 1), lengths, page_size=cache.shape[1])
+    pages, page_size = cache.shape[:2]
+    codes = cache if cache.dtype == torch.uint8 else cache.view(torch.uint8)
+    return Entries(codes.view(pages, page_size * _ENTRY_BYTES), indices.flatten(0, 1), lengths, page_size=page_size)
