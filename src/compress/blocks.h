@@ -60,11 +60,15 @@ class BlockRequest {
       if (params_.ratio == 4) {
         sum = sum.merged(piece(group(group_end_ - 8), last, 0, channel));
       } else {
-        // A GPU thread has the loads of several pieces in flight.
-        for (int first = 0; first < params_.ratio; first += kPiecesAtOnce * kPieceRows) {
+        // Most pieces come from the states alone, and a GPU thread can have the loads of several in flight.
+        const int stored = last.values == nullptr ? 0 : start_ & (params_.ratio - 1);
+        int first = 0;
+        while (first + kPiecesAtOnce * kPieceRows <= stored) {
           CSAKIT_UNROLL
-          for (int i = 0; i < kPiecesAtOnce; ++i) sum = sum.merged(piece(last, last, first + i * kPieceRows, channel));
+          for (int i = 0; i < kPiecesAtOnce; ++i, first += kPieceRows)
+            sum = sum.merged(stored_piece(last, first, channel));
         }
+        for (; first < params_.ratio; first += kPieceRows) sum = sum.merged(piece(last, last, first, channel));
       }
       Math::store(pooled + channel, sum.mean());
     }
@@ -115,7 +119,7 @@ class BlockRequest {
   }
 
  private:
-  static constexpr int kPiecesAtOnce = 4;
+  static constexpr int kPiecesAtOnce = 5;
 
   /// The first rows of a group in the states, which hold it in one block each. Both are null if either is missing.
   struct Group {
@@ -136,6 +140,21 @@ class BlockRequest {
     return new_value(t, fields_ + column) + Math::load(params_.ape.row<float>(t & (params_.ratio - 1)) + column);
   }
 
+  CSAKIT_HD static const float* row_of(const float* first_row, const BlockState& state, int64_t place) {
+    return first_row + place * (state.rows.inner_stride >> 2);
+  }
+
+  CSAKIT_HD Softmax<V, Math> stored_piece(const Group& rows, int first, int channel) const {
+    V values[kPieceRows];
+    V scores[kPieceRows];
+    CSAKIT_UNROLL
+    for (int i = 0; i < kPieceRows; ++i) {
+      values[i] = Math::load(row_of(rows.values + channel, params_.kv, first + i));
+      scores[i] = Math::load(row_of(rows.scores + channel, params_.score, first + i));
+    }
+    return Softmax<V, Math>::of(values, scores);
+  }
+
   /// The first four rows lie in one group, and the others in the same or the next. No branch separates the loads:
   /// an absent row reads the input instead.
   CSAKIT_HD Softmax<V, Math> piece(const Group& early, const Group& late, int first, int channel) const {
@@ -151,7 +170,7 @@ class BlockRequest {
       const bool present = fresh || old.values != nullptr;
       const float* input = params_.rows.row<float>(request_, greater(t - start_, 0));
       const auto row = [&](const float* stored, const BlockState& state, int field) {
-        return fresh || !present ? input + field : stored + place * (state.rows.inner_stride / int{sizeof(float)});
+        return fresh || !present ? input + field : row_of(stored, state, place);
       };
       const V value = Math::load(row(old.values, params_.kv, 0) + column);
       const V score = Math::load(row(old.scores, params_.score, fields_) + column);

@@ -11,12 +11,15 @@ namespace {
 struct ScalarMath {
   CSAKIT_DEVICE static float max(float a, float b) { return fmaxf(a, b); }
   CSAKIT_DEVICE static float exp(float x) { return fast_exp(x); }
-  CSAKIT_DEVICE static float load(const float* address) { return *address; }
+  CSAKIT_DEVICE static float load(const float* address) {
+    __builtin_assume(__isGlobal(address));
+    return *address;
+  }
   CSAKIT_DEVICE static void store(float* address, float x) { *address = x; }
 };
 
 template <int Width>
-__global__ void __launch_bounds__(Width) blocks_kernel(const __grid_constant__ BlockParams params) {
+__global__ void __launch_bounds__(Width, 1) blocks_kernel(const __grid_constant__ BlockParams params) {
   __shared__ __align__(16) float pooled[Width];
   __shared__ __align__(16) float normalized[Width];
   __shared__ float rotated[Width];
