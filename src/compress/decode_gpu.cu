@@ -1,12 +1,10 @@
-// Maths:   adds up the parts of projected rows in order. In a decode they go to the ring and into the windows that they
-//          close, whose entries are finished here.
+// Maths:   ends a decode. Each token's parts add up to a row, which goes to the state and into the window that it may
+//          close, whose entry is finished here.
 // Traffic: the parts come from L2; bound by latency. The projection releases this kernel only once all before it have
 //          ended, so the plan, the state and what an entry needs are read while it runs. One round of loads is left.
 // Threads: a block copies a token's row, and another closes its window. A ring's window of 128 rows takes a block for
 //          every 32 channels instead, and the last of them to arrive finishes the entry.
-#include "compress/gpu.cuh"
-#include "compress/pool_jobs.cuh"
-#include "cuda/settle.cuh"
+#include "compress/parted_row.cuh"
 #include "cuda/usual.cuh"
 
 namespace csakit {
@@ -20,7 +18,7 @@ constexpr int kLongChannels = 32;
 
 enum class Kind : uint8_t { kShortRing, kLongRing, kOnline };
 
-struct PartsWork {
+struct DecodeWork {
   CompressParams params;
   int parts[2] = {1, 1};            ///< By branch.
   int first_token = 0, tokens = 0;  ///< Of this launch.
@@ -28,41 +26,6 @@ struct PartsWork {
   int first_copier = 0;
   int first_branch = 0;
   int flags = 0;  ///< To wait for, in place of the kernel ahead.
-};
-
-/// N channels of one token's projected row, in every field.
-template <int N>
-class PartedRow {
- public:
-  CSAKIT_DEVICE PartedRow(const PlanView& plan, const BranchParams& branch, int parts, int token, int channel)
-      : first_(branch.rows.row<float>(token) + channel),
-        stride_(plan.tokens * int64_t{branch.columns()}),
-        parts_(parts) {
-    settle(first_, stride_, parts_);
-  }
-
-  /// The sum at this distance from the first field. Adding minus zero changes no value.
-  CSAKIT_DEVICE Floats<N> at(int offset) const {
-    Floats<N> terms[kMostParts];
-    CSAKIT_UNROLL
-    for (int part = 0; part < kMostParts; ++part) {
-      terms[part] = Floats<N>(-0.0F);
-      if (part == 0 || part < parts_) terms[part] = load(first_ + part * stride_ + offset);
-    }
-    CSAKIT_UNROLL
-    for (int part = 1; part < kMostParts; ++part) terms[0] = terms[0] + terms[part];
-    return terms[0];
-  }
-
- private:
-  /// From L2, since L1 may hold an earlier call's sums.
-  CSAKIT_DEVICE static Floats<N> load(const float* address) {
-    return bits_as<Floats<N>>(__ldcg(reinterpret_cast<const std::conditional_t<N == 4, float4, float>*>(address)));
-  }
-
-  float* first_;
-  int64_t stride_;
-  int parts_;
 };
 
 /// A piece of a decode's window, with the bias added to its scores. The new row has only the bias as yet.
@@ -96,7 +59,7 @@ CSAKIT_DEVICE Pooled<N> closed(Piece<N, Halves> piece, Floats<N> value, Floats<N
 template <Kind K, int Width>
 class Decode {
  public:
-  CSAKIT_DEVICE Decode(const PartsWork& work, int index)
+  CSAKIT_DEVICE Decode(const DecodeWork& work, int index)
       : work_(work), plan_(work.params.plan), branch_(work.params.branches[index]), parts_(work.parts[index]) {}
 
   CSAKIT_DEVICE void run() const {
@@ -267,7 +230,7 @@ class Decode {
     }
   }
 
-  const PartsWork& work_;
+  const DecodeWork& work_;
   const PlanView& plan_;
   const BranchParams& branch_;
   int parts_;
@@ -295,11 +258,11 @@ struct UsualBranch {
 
 template <Kind K, bool Usual>
 __global__ void __launch_bounds__(kThreads, K == Kind::kLongRing ? 3 : 4)
-    decode_kernel(const __grid_constant__ PartsWork work) {
+    decode_kernel(const __grid_constant__ DecodeWork work) {
   release_next();
   const auto run_usual = [&]<int Index>() {
     using Options = UsualBranch<K == Kind::kShortRing ? 4 : kLongRatio, Index>;
-    const PartsWork fixed = assuming<Options>(work);
+    const DecodeWork fixed = assuming<Options>(work);
     Decode<K, Options::kWidth>(fixed, Index).run();
   };
   const int index = work.first_branch + static_cast<int>(blockIdx.y);
@@ -315,33 +278,12 @@ __global__ void __launch_bounds__(kThreads, K == Kind::kLongRing ? 3 : 4)
   if (work.params.share == Share::kRest && block_index() == 0 && thread_index() == 0) wait_for_previous();
 }
 
-/// A thread adds up four columns.
-__global__ void __launch_bounds__(2 * kThreads) add_kernel(const __grid_constant__ PartsWork work) {
-  release_next();
-  const BranchParams& branch = work.params.branches[blockIdx.y];
-  const int first = 4 * (block_index() * block_threads() + thread_index());
-  if (first >= work.tokens * branch.columns()) return;
-  const PartedRow<4> row(work.params.plan, branch, work.parts[0], 0, first);
-  float* to = branch.rows.row<float>(0) + first;
-  settle(to);
-  wait_for_previous();
-  row.at(0).store(to);
-}
-
 }  // namespace
-
-template <>
-void add_parts<kTarget>(const CompressParams& params, const Tiling& tiling, const Context& context) {
-  const int tokens = params.plan.tokens;
-  const int columns = greater(params.branches[0].columns(), params.branches[1].columns());
-  launch_kernel(add_kernel, {ceil_div(tokens * columns / 4, 2 * kThreads), 2 * kThreads, 0, params.branch_count},
-                context, PartsWork{.params = params, .parts = {tiling.parts[0]}, .tokens = tokens});
-}
 
 template <>
 void end_decode<kTarget>(const CompressParams& params, const Tiling& tiling, const Context& context) {
   const int tokens = params.plan.tokens;
-  PartsWork work{
+  DecodeWork work{
       .params = params, .parts = {tiling.parts[0], tiling.parts[1]}, .tokens = tokens, .first_copier = tokens};
   const int branches = params.share == Share::kAll ? params.branch_count : 1;
   const auto launch_with = [&](auto* kernel, int copiers) {
