@@ -1,9 +1,9 @@
-// One block finds the k largest of the scores in its shared memory, exactly, and lists them in ascending order of
-// index.
+// A block, or a team of them, finds the k largest of the scores in its shared memory, exactly, and lists them in
+// ascending order of index.
 //
 // One histogram over the scores' values nearly always leaves the k-th in a bin of a few, which are compared in pairs.
 // Where it does not, or scores are not finite, at most four histograms over their ranks narrow it down.
-// With 16 warps an instruction takes a block 8 cycles, so the usual path is written for their count: 8 a score.
+// The time goes into instructions, so the usual path is written for their count: five a score, on the full-rate pipe.
 #pragma once
 
 #include <bit>
@@ -13,235 +13,297 @@
 #include "cuda/scan.cuh"
 #include "formats/numbers.h"
 #include "select/ranking.h"
+#include "select/select_team.cuh"
 
 namespace csakit {
 namespace {
 
-/// Scores in shared memory, in quads. Threads read runs of quads, so those are spread over the banks.
-struct ScoreArray {
-  float4* quads;
-
-  CSAKIT_DEVICE float4& quad(uint32_t i) const { return quads[i ^ (i >> 3 & 7)]; }
-  CSAKIT_DEVICE float& operator[](uint32_t i) const { return reinterpret_cast<float*>(&quad(i >> 2))[i & 3]; }
-};
-
-/// The scores to select from: `per_thread` quads for every thread, padded with -infinity. That loses even its ties,
-/// having the highest indices. The first `skipped` are padding too.
-struct Candidates {
-  ScoreArray scores;
-  int per_thread, skipped;
-  float my_top;  ///< The largest score that this thread stored, or NaN if it stored one.
-  float floor;   ///< At least k scores reach this.
-};
-
+/// Scores in shared memory, padded with -infinity. That loses even its ties, having the highest indices.
+/// Each thread selects from a run of quads, so those are spread over the banks.
 template <int Threads>
-class BlockSelect {
- public:
+struct ScoreArray {
   /// A thread keeps a bit for each of its scores.
   static constexpr int kMostQuads = 8;
+  static constexpr int kCapacity = 4 * kMostQuads * Threads;
 
-  /// Call once, before the first `select`.
-  CSAKIT_DEVICE void prepare() { my_bins() = {}; }
+  float4* quads;
+  int run;  ///< A thread's quads: 2, 4 or 8.
 
-  /// Writes the picks after the last read of the scores, and returns a score that they all reach.
-  CSAKIT_DEVICE float select(const Candidates& candidates, int k, int32_t* picks) {
-    // The k-th is unlikely to lie far below the least of the threads' largest scores. Masked scores say nothing.
-    const uint32_t my_top = rank_of(candidates.my_top);
-    const Bounds tops = block_bounds(candidates.my_top != -INFINITY ? my_top : UINT32_MAX, my_top);
-    const float low = candidates.floor != -INFINITY ? candidates.floor : score_of(tops.low);
-    const Run run{candidates, candidates.per_thread * thread_index()};
-    Cut cut = cut_by_score(run, k, low, score_of(tops.high));
-    if (__builtin_expect(cut.count > greater(cut.wanted, kPairwise), 0)) cut = cut_by_rank(run, cut);
-    if (cut.count > cut.wanted && cut.count <= kPairwise) keep_best_by_pairs(run, cut);
+  CSAKIT_DEVICE ScoreArray(float4* memory, int count)
+      : quads(memory), run(count <= kCapacity / 4 ? 2 : (count <= kCapacity / 2 ? 4 : 8)) {}
 
-    const Prefix counts = block_prefix<Threads>(__popc(cut.above) | __popc(cut.within) << 16, warp_sums_);
-    const int room = greater(cut.wanted - static_cast<int>(counts.before >> 16), 0);
-    uint32_t mine = room > 0 ? cut.within : 0;
-    while (__builtin_expect(__popc(mine) > room, 0)) take_highest(mine);
-    mine |= cut.above;
-    int32_t* end = picks + (counts.before & 0xFFFFU) + (cut.wanted - room) + __popc(mine);
-#pragma unroll 1
-    while (mine != 0) *--end = 4 * run.first + take_highest(mine);
-    return cut.low;
+  CSAKIT_DEVICE static uint32_t slot(uint32_t quad) { return quad ^ (quad >> 3 & 7); }
+  CSAKIT_DEVICE float& operator[](uint32_t i) const { return reinterpret_cast<float*>(quads + slot(i >> 2))[i & 3]; }
+  CSAKIT_DEVICE int my_first() const { return 4 * run * thread_index(); }
+  CSAKIT_DEVICE float4 my_quad(uint32_t i) const {
+    return *reinterpret_cast<const float4*>(reinterpret_cast<const uint8_t*>(quads) +
+                                            (16 * slot(run * threadIdx.x) ^ 16 * i));
   }
+
+  /// Calls `body` with `run` as a template argument.
+  CSAKIT_DEVICE auto with_run(const auto& body) const {
+    if (run == 2) return body.template operator()<2>();
+    if (run == 4) return body.template operator()<4>();
+    return body.template operator()<8>();
+  }
+};
+
+/// Where the histogram looks for the k-th score. A wrong `low` costs only time, but no score may exceed `top`.
+struct ScoreRange {
+  float low = 0, top = 0;
+  bool known = false;
+};
+
+template <int Threads, class Blocks>
+class BlockSelect {
+ public:
+  using Scores = ScoreArray<Threads>;
+
+  /// Call once, a barrier before the first `select`.
+  CSAKIT_DEVICE void prepare() {
+    my_bins() = {};
+    team_.open();
+  }
+
+  /// Guesses a range from the largest score that each thread has seen: the k-th is unlikely to lie far below the least
+  /// of those. Includes a barrier.
+  CSAKIT_DEVICE ScoreRange guess_range(float my_top, int count, int k) {
+    const uint32_t rank = rank_of(my_top);
+    // Masked scores say nothing.
+    const Bounds tops = team_bounds(my_top != -INFINITY ? rank : UINT32_MAX, rank);
+    const float low = score_of(tops.low);
+    const float top = score_of(tops.high);
+    const bool enough_tops = lesser(count / 4, Threads * Blocks::blocks()) >= k;
+    return {fmaf(low - top, count < 3 * k ? 1.0F : (enough_tops ? 0.0F : 0.25F), low), top, true};
+  }
+
+  /// Stores `name(index)` of each of the block's picks at its place among the team's, and narrows the range to the
+  /// picks'. Barriers go before and after.
+  CSAKIT_DEVICE void select(const Scores& scores, int k, ScoreRange& range, int32_t* picks, const auto& name) {
+    if (thread_index() < kPairwise) rivals_[thread_index()] = 0;
+    if (thread_index() == 0) rival_count_ = 0;
+    team_.prepare();
+    Cut cut = scores.with_run([&]<int Run>() { return cut_by_score<Run>(scores, k, range); });
+    if (__builtin_expect(cut.count > greater(cut.wanted, kPairwise), 0)) cut = cut_by_rank(scores, cut);
+    const int first = scores.my_first();
+    const int rivals = cut.count > cut.wanted ? cut.count : 0;
+#pragma unroll 1
+    for (uint32_t rest = rivals > 0 ? cut.within : 0; rest != 0;) {
+      const uint32_t index = first + take_highest(rest);
+      rivals_[atomicInc(&rival_count_, UINT32_MAX)] =
+          uint64_t{rank_of(scores[index])} << 32 | ~(index + before_block(scores));
+    }
+    uint32_t mine = cut.above | cut.within;
+    int before = team_.count_before(block_prefix<Threads>(__popc(mine), warp_sums_), rivals_, rivals);
+    drop_losers(scores, team_.all_rivals(rivals_, rivals), rivals, cut.wanted, mine, before);
+    team_.note_picks(before, before + __popc(mine));
+
+    constexpr int kTogether = 4;
+#pragma unroll 1
+    for (int32_t* next = picks + before; mine != 0; next += kTogether) {
+      int32_t names[kTogether];
+      bool taken[kTogether];
+      CSAKIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        taken[i] = mine != 0;
+        const uint32_t rest = mine & (mine - 1);
+        names[i] = name(first + highest_bit((mine ^ rest) | 1U));
+        mine = rest;
+      }
+      CSAKIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        if (taken[i]) next[i] = names[i];
+      }
+    }
+  }
+
+  CSAKIT_DEVICE const Blocks& team() const { return team_; }
 
  private:
   static constexpr int kBins = 4 * Threads;
   static constexpr int kBinBits = std::countr_zero(unsigned{kBins});
-  static constexpr int kPairwise = 32;
-  static constexpr int kUnknown = INT32_MAX;
 
-  struct Bounds {
-    uint32_t low, high;
-  };
-
-  /// The k-th score lies in a range that starts at `low`, and `wanted` of the `count` scores there are among the k. Two
-  /// masks say which of a thread's scores are above the range and which within it.
+  /// The k-th score lies in a range, and `wanted` of the `count` scores there are among the k. Two masks say which of a
+  /// thread's scores are above the range and which within it.
   struct Cut {
-    float low;
     int wanted, count;
     uint32_t above, within;
   };
 
-  /// The bin of the k-th. `kBins` stands for all that lies below the histogram.
+  /// The bin of the k-th.
   struct alignas(16) Bin {
     int index, wanted, count;
   };
 
-  /// One thread's quads.
-  struct Run {
-    const Candidates& candidates;
-    int first;
-
-    /// Calls `visit(bit, rank)` for each score. Padding at the start has rank 0, below every score.
-    CSAKIT_DEVICE void each_rank(const auto& visit) const {
-#pragma unroll 1
-      for (int i = 0; i < candidates.per_thread; ++i) {
-        const float4 quad = candidates.scores.quad(first + i);
-        const float scores[] = {quad.x, quad.y, quad.z, quad.w};
-        CSAKIT_UNROLL
-        for (int e = 0; e < 4; ++e) visit(4 * i + e, 4 * (first + i) + e < candidates.skipped ? 0 : rank_of(scores[e]));
-      }
-    }
-  };
-
-  CSAKIT_DEVICE static int take_highest(uint32_t& mask) {
+  CSAKIT_DEVICE static int highest_bit(uint32_t mask) {
     int bit;
     asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(mask));
+    return bit;
+  }
+
+  CSAKIT_DEVICE static int take_highest(uint32_t& mask) {
+    const int bit = highest_bit(mask);
     mask ^= 1U << bit;
     return bit;
   }
 
-  CSAKIT_DEVICE uint4& my_bins() { return reinterpret_cast<uint4*>(bins_)[thread_index()]; }
+  /// a * b + c, clamped to [0, 1].
+  CSAKIT_DEVICE static float saturated(float a, float b, float c) {
+    float result;
+    asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+    return result;
+  }
 
-  CSAKIT_DEVICE Bounds block_bounds(uint32_t low, uint32_t high) {
+  CSAKIT_DEVICE static int before_block(const Scores& scores) { return Blocks::rank() * 4 * scores.run * Threads; }
+  CSAKIT_DEVICE static uint32_t whole_run(const Scores& scores) { return UINT32_MAX >> (32 - 4 * scores.run); }
+
+  /// The first thread has the highest.
+  CSAKIT_DEVICE uint4& my_bins() { return reinterpret_cast<uint4*>(bins_)[Threads - 1 - thread_index()]; }
+
+  CSAKIT_DEVICE Bounds team_bounds(uint32_t low, uint32_t high) {
     const uint2 mine{__reduce_min_sync(kWholeWarp, low), __reduce_max_sync(kWholeWarp, high)};
     if (lane_index() == 0) warp_bounds_[warp_index()] = mine;
-    if (thread_index() == 0) pair_count_ = 0;
     __syncthreads();
     const uint2 theirs = warp_bounds_[threadIdx.x % (Threads / 32)];
-    return {__reduce_min_sync(kWholeWarp, theirs.x), __reduce_max_sync(kWholeWarp, theirs.y)};
+    return team_.join({__reduce_min_sync(kWholeWarp, theirs.x), __reduce_max_sync(kWholeWarp, theirs.y)});
   }
 
-  /// Once every thread has counted into the bins, which run from the top down, finds the `wanted`-th and clears them.
+  /// Once every thread has counted into the bins, finds the `wanted`-th from the top and clears them.
   CSAKIT_DEVICE Bin find_bin(int wanted) {
-    __syncthreads();
-    const uint4 quad = my_bins();
+    const auto quad =
+        bits_as<int4>(team_.sum_bins(reinterpret_cast<const uint4*>(bins_), Threads - 1 - thread_index()));
     my_bins() = {};
-    const int second = static_cast<int>(quad.x + quad.y);
-    const int third = second + static_cast<int>(quad.z);
-    const int sum = third + static_cast<int>(quad.w);
-    const Prefix prefix = block_prefix<Threads>(sum, warp_sums_);
-    const int left = wanted - static_cast<int>(prefix.before);
-    if (left > 0 && left <= sum) {
-      const int index = 4 * thread_index();
-      found_ = {index, left, static_cast<int>(quad.x)};
-      if (left > static_cast<int>(quad.x))
-        found_ = {index + 1, left - static_cast<int>(quad.x), static_cast<int>(quad.y)};
-      if (left > second) found_ = {index + 2, left - second, static_cast<int>(quad.z)};
-      if (left > third) found_ = {index + 3, left - third, static_cast<int>(quad.w)};
-    }
+    const int two = quad.w + quad.z;
+    const int three = two + quad.y;
+    const int left = wanted - static_cast<int>(block_prefix<Threads>(three + quad.x, warp_sums_).before);
+    const int index = kBins - 1 - 4 * thread_index();
+    Bin bin{index, left, quad.w};
+    if (left > quad.w) bin = {index - 1, left - quad.w, quad.z};
+    if (left > two) bin = {index - 2, left - two, quad.y};
+    if (left > three) bin = {index - 3, left - three, quad.x};
+    if (left > 0 && left <= three + quad.x) found_ = bin;
     __syncthreads();
-    const int below = wanted - static_cast<int>(prefix.total);
-    return below > 0 ? Bin{kBins, below, kUnknown} : found_;
+    return found_;
   }
 
-  /// Bins of one width reach from the top to a little below `low`. The width is a power of two, which makes both a
-  /// score's bin and a bin's edges exact.
-  CSAKIT_DEVICE Cut cut_by_score(const Run& run, int k, float low, float top) {
+  /// Bins of one width span the range, and bin 0 takes all below it. Rounding does no harm: a higher score never gets
+  /// a lower bin, and the cut compares bins, not scores.
+  template <int Run>
+  CSAKIT_DEVICE Cut cut_by_score(const Scores& scores, int k, ScoreRange& range) {
     constexpr float kWhole = 0x1.8p23F;  // Adding it leaves no fraction.
-    const float depth = max_or_nan(1.25F * (top - low), max_or_nan(fabsf(top) * 0x1p-10F, 0x1p-100F));
-    if (__builtin_expect(!(depth < 0x1p100F), 0)) return {-INFINITY, k, kUnknown, 0, UINT32_MAX};
-    const uint32_t exponent = ue8m0_above(depth) - kBinBits;
-    const float per_width = power_of_two(254 - exponent);
-    const float top_bin = __fmaf_rd(top, per_width, kWhole);
-    const int quads = run.candidates.per_thread;
-    float scores[kMostQuads][4];
+    constexpr float kTopBin = kBins - 2;
+    // The least depth keeps `offset` within half a bin of its exact value.
+    const float depth = max_or_nan(range.top - range.low, max_or_nan(fabsf(range.top) * (kBins * 0x1p-21F), 0x1p-100F));
+    if (__builtin_expect(!(depth < 0x1p100F), 0)) return {k, INT32_MAX, 0, whole_run(scores)};
+    const float scale = __fdividef(kBins - 6, depth);
+    const float offset = fmaf(-range.top, scale, kWhole + kTopBin);
+    float4 quads[Run];
     CSAKIT_UNROLL
-    for (int i = 0; i < kMostQuads; ++i) {
-      if (i > 0 && i >= quads) break;
-      const float4 quad = run.candidates.scores.quad(run.first + i);
-      memcpy(scores[i], &quad, sizeof(quad));
+    for (int i = 0; i < Run; ++i) quads[i] = scores.my_quad(i);
+    float bins[4 * Run];  // Each plus kWhole.
+    memcpy(bins, quads, sizeof(bins));
+    CSAKIT_UNROLL
+    for (float& bin : bins) {
+      bin = fmaf(bin, scale, offset);
+      // A subnormal number's bits are an integer: here the bin's offset in bytes.
+      const uint32_t bytes = __float_as_uint(saturated(bin, 0x1p-147F, -kWhole * 0x1p-147F));
+      atomicAdd(reinterpret_cast<uint32_t*>(reinterpret_cast<uint8_t*>(bins_) + bytes), 1U);
+    }
+    const Bin found = find_bin(k);
+    const float edge = static_cast<float>(found.index);
+    range.low = fmaf(edge - (kTopBin + 1), depth * (1.0F / (kBins - 6)), range.top);
+    range.known = found.index > 0;
+
+    // A score gives a digit of two bits: 2 above the bin, 1 within it. Floats gather 8 digits each.
+    const float middle = fmaf(edge, -0.5F, 0.5F - kWhole / 2);
+    float digits[2][2] = {{kWhole, kWhole}, {kWhole, kWhole}};
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4 * Run; ++i) {
+      float& sum = digits[i % 2][i / 16];
+      sum = fmaf(saturated(bins[i], 0.5F, middle), static_cast<float>(2 << (i & 14)), sum);
+    }
+    const uint32_t even = __byte_perm(__float_as_uint(digits[0][0]), __float_as_uint(digits[0][1]), 0x5410);
+    const uint32_t odd = __byte_perm(__float_as_uint(digits[1][0]), __float_as_uint(digits[1][1]), 0x5410);
+    const uint32_t above = (even >> 1 & 0x55555555U) | (odd & 0xAAAAAAAAU);
+    const uint32_t within = (even & 0x55555555U) | (odd << 1 & 0xAAAAAAAAU);
+    return {found.wanted, found.count, above, found.index > 0 ? within : whole_run(scores) ^ above};
+  }
+
+  /// Calls `visit(bit, rank)` for each of this thread's scores in the mask.
+  CSAKIT_DEVICE static void each_rank(const Scores& scores, uint32_t mask, const auto& visit) {
+#pragma unroll 1
+    for (uint32_t i = 0, first = 1; mask != 0; ++i, first <<= 4, mask >>= 4) {
+      const float4 quad = scores.my_quad(i);
+      const float values[] = {quad.x, quad.y, quad.z, quad.w};
       CSAKIT_UNROLL
-      for (const float score : scores[i]) {
-        const uint32_t bin = __float_as_uint(top_bin) - __float_as_uint(__fmaf_rd(score, per_width, kWhole));
-        atomicAdd(&bins_[lesser(bin, uint32_t{kBins})], 1U);
+      for (int e = 0; e < 4; ++e) {
+        if ((mask >> e & 1U) != 0) visit(first << e, rank_of(values[e]));
       }
     }
-    const Bin bin = find_bin(k);
-    const float width = power_of_two(exponent);
-    const float high = (top_bin - (kWhole - 1) - static_cast<float>(bin.index)) * width;
-    Cut cut{bin.index < kBins ? high - width : -INFINITY, bin.wanted, bin.count, 0, 0};
-    CSAKIT_UNROLL
-    for (int i = 0; i < 4 * kMostQuads; ++i) {
-      if (i > 0 && i % 4 == 0 && i / 4 >= quads) break;
-      mark_if_reaching(cut.above, 1U << i, scores[i / 4][i % 4], high);
-      mark_if_reaching(cut.within, 1U << i, scores[i / 4][i % 4], cut.low);
-    }
-    cut.within ^= cut.above;
-    return cut;
   }
 
-  CSAKIT_DEVICE static void mark_if_reaching(uint32_t& mask, uint32_t bit, float score, float edge) {
-    asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; @p add.u32 %0, %0, %3; }"
-        : "+r"(mask)
-        : "f"(score), "f"(edge), "r"(bit));
-  }
-
-  /// Narrows a cut until its scores are all wanted, few, or equal.
-  CSAKIT_DEVICE Cut cut_by_rank(const Run& run, Cut cut) {
-    while (cut.count > greater(cut.wanted, kPairwise)) {
+  /// Narrows a cut until its scores are all wanted, or few.
+  CSAKIT_DEVICE Cut cut_by_rank(const Scores& scores, Cut cut) {
+    do {
       Bounds mine{UINT32_MAX, 0};
-      uint32_t real = 0;
-      run.each_rank([&](int bit, uint32_t rank) {
-        if ((cut.within >> bit & 1U) == 0 || rank == 0) return;
-        mine = {lesser(mine.low, rank), greater(mine.high, rank)};
-        real |= 1U << bit;
-      });
-      __syncthreads();  // The last bounds have been read.
-      const Bounds bounds = block_bounds(mine.low, mine.high);
-      if (bounds.low == bounds.high) return {cut.low, cut.wanted, kUnknown, cut.above, real};
+      each_rank(scores, cut.within,
+                [&](uint32_t /*bit*/, uint32_t rank) { mine = {lesser(mine.low, rank), greater(mine.high, rank)}; });
+      Blocks::barrier();  // The last bounds have been read.
+      const Bounds bounds = team_bounds(mine.low, mine.high);
+      if (bounds.low == bounds.high) return keep_first(cut);
       const int shift = greater(32 - kBinBits - __clz(static_cast<int>(bounds.high - bounds.low)), 0);
-      const auto bin_of = [&](int bit, uint32_t rank) {
-        return (real >> bit & 1U) != 0 ? static_cast<int>((bounds.high - rank) >> shift) : kBins;
-      };
-      run.each_rank([&](int bit, uint32_t rank) { atomicAdd(&bins_[bin_of(bit, rank)], 1U); });
-      const Bin bin = find_bin(cut.wanted);
-      cut = {cut.low, bin.wanted, bin.count, cut.above, 0};
-      run.each_rank([&](int bit, uint32_t rank) {
-        if (bin_of(bit, rank) < bin.index) cut.above |= 1U << bit;
-        if (bin_of(bit, rank) == bin.index) cut.within |= 1U << bit;
+      const auto bin_of = [&](uint32_t rank) { return static_cast<int>((rank - bounds.low) >> shift); };
+      each_rank(scores, cut.within, [&](uint32_t /*bit*/, uint32_t rank) { atomicAdd(&bins_[bin_of(rank)], 1U); });
+      const Bin found = find_bin(cut.wanted);
+      Cut narrower{found.wanted, found.count, cut.above, 0};
+      each_rank(scores, cut.within, [&](uint32_t bit, uint32_t rank) {
+        if (bin_of(rank) > found.index) narrower.above |= bit;
+        if (bin_of(rank) == found.index) narrower.within |= bit;
       });
-    }
+      cut = narrower;
+    } while (cut.count > greater(cut.wanted, kPairwise));
     return cut;
   }
 
-  /// Leaves within the cut only the scores that fewer than `wanted` others there beat.
-  CSAKIT_DEVICE void keep_best_by_pairs(const Run& run, Cut& cut) {
-    const auto key_of = [&](int index) { return uint64_t{~rank_of(run.candidates.scores[index])} << 32 | index; };
+  /// Of equal scores, the first are wanted.
+  CSAKIT_DEVICE Cut keep_first(Cut cut) {
+    const int room = cut.wanted - team_.count_before(block_prefix<Threads>(__popc(cut.within), tie_sums_), rivals_, 0);
+    if (room <= 0) cut.within = 0;
+    while (__popc(cut.within) > greater(room, 0)) take_highest(cut.within);
+    return {cut.wanted, cut.wanted, cut.above, cut.within};
+  }
+
+  /// Takes the rivals that `wanted` others beat out of this thread's picks, and out of its count of those before.
+  CSAKIT_DEVICE static void drop_losers(const Scores& scores, const uint64_t* keys, int rivals, int wanted,
+                                        uint32_t& mine, int& before) {
+    constexpr int kTogether = 8;
+    const uint64_t key = keys[lane_index()];
+    int ahead = 0;
 #pragma unroll 1
-    for (uint32_t rest = cut.within; rest != 0;) {
-      pairs_[atomicAdd(&pair_count_, 1)] = key_of(4 * run.first + take_highest(rest));
+    for (int first = 0; first < rivals; first += kTogether) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) ahead += keys[first + i] > key ? 1 : 0;
     }
-    __syncthreads();
-    // A warp takes its scores one at a time, with a lane for each rival.
-    const uint64_t rival = lane_index() < cut.count ? pairs_[lane_index()] : UINT64_MAX;
-    const uint32_t in_warp = static_cast<uint32_t>(rival) - 4 * (run.first - lane_index() * run.candidates.per_thread);
-    const bool ours = lane_index() < cut.count && in_warp < 128 * run.candidates.per_thread;
+    const bool loses = lane_index() < rivals && ahead >= wanted;
+    const int warp_scores = 32 * 4 * scores.run;
+    const int in_warp =
+        static_cast<int>(~static_cast<uint32_t>(key)) - before_block(scores) - warp_index() * warp_scores;
+    before -= __popc(__ballot_sync(kWholeWarp, loses && in_warp < 0));
 #pragma unroll 1
-    for (uint32_t lanes = __ballot_sync(kWholeWarp, ours); lanes != 0;) {
-      const uint64_t key = lane_value(rival, take_highest(lanes));
-      const uint32_t bit = static_cast<uint32_t>(key) - 4 * run.first;
-      if (__popc(__ballot_sync(kWholeWarp, rival < key)) >= cut.wanted && bit < 32) cut.within &= ~(1U << bit);
+    for (uint32_t lanes = __ballot_sync(kWholeWarp, loses && in_warp >= 0 && in_warp < warp_scores); lanes != 0;) {
+      const int bit = lane_value(in_warp, take_highest(lanes)) - 4 * scores.run * lane_index();
+      if (bit < 0) --before;
+      if (static_cast<uint32_t>(bit) < 32) mine &= ~(1U << bit);
     }
   }
 
-  alignas(16) uint32_t bins_[kBins + 1];  ///< The last takes the scores outside the range, which saves a branch.
+  alignas(16) uint32_t bins_[kBins];
   Bin found_;
-  uint64_t pairs_[kPairwise];
+  alignas(16) uint64_t rivals_[kPairwise];  ///< Rank, then index, in a key that is larger for the better.
   uint2 warp_bounds_[Threads / 32];
-  uint32_t warp_sums_[Threads / 32];
-  int pair_count_;
+  uint32_t warp_sums_[Threads / 32], tie_sums_[Threads / 32];
+  uint32_t rival_count_;
+  Blocks team_;
 };
 
 }  // namespace

@@ -13,6 +13,10 @@ struct Extent {
   int request = 0;
   int start = 0;
   int length = 0;
+
+  CSAKIT_HD bool operator==(const Extent& other) const {
+    return request == other.request && start == other.start && length == other.length;
+  }
 };
 
 struct Extents {

@@ -18,9 +18,13 @@ struct TopkOutput {
   int length, k, pool, tail;
   bool paged;
 
+  struct Column {
+    int32_t index, position;
+  };
+
   /// `pick(i)` is the row's i-th position in ascending order. A row of k scores or fewer does not ask.
   template <class Pick>
-  CSAKIT_HD void write(int column, const Pick& pick) const {
+  CSAKIT_HD Column find(int column, const Pick& pick) const {
     const int count = lesser(length, k);
     const int i = pool == 1 ? column : column / pool;
     int position = -1;
@@ -29,10 +33,18 @@ struct TopkOutput {
     } else if (column - count * pool < tail) {
       position = length * pool + (column - count * pool);
     }
-    int32_t index = position;
-    if (position >= 0) index = paged ? pages.location(position) : static_cast<int32_t>(position + offset);
-    indices[column] = index;
-    if (positions != nullptr) positions[column] = position;
+    const int32_t index = paged ? pages.location(greater(position, 0)) : static_cast<int32_t>(position + offset);
+    return {position >= 0 ? index : -1, position};
+  }
+
+  CSAKIT_HD void store(int column, Column found) const {
+    indices[column] = found.index;
+    if (positions != nullptr) positions[column] = found.position;
+  }
+
+  template <class Pick>
+  CSAKIT_HD void write(int column, const Pick& pick) const {
+    store(column, find(column, pick));
   }
 };
 
@@ -45,7 +57,7 @@ struct TopkParams {
   Ints offsets, seq_lens;
   int first_row = 0, rows = 0;
   int k = 0, pool = 1, columns = 0;
-  bool aligned = false;        ///< GPU only: every row starts on a whole load of four scores.
+  bool aligned = false;        ///< GPU only: every row can be read in whole loads of four scores.
   bool scored = false;         ///< The kernel before is this call's scorer: the maxima are filled and the starts spent.
   bool release_early = false;  ///< The kernel after belongs to this call and runs `Order::kBeside`.
 

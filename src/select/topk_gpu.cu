@@ -2,39 +2,20 @@
 //          the k best spans: a score elsewhere has k others ahead of it. So select spans, cut those finer, and repeat
 //          until a span is one score. No distribution can overflow a list, and rows of any length take a few levels.
 // Traffic: the row once, or only its maxima where the scorer or `maxima_kernel` left them, then the k best spans.
-// Threads: a block per row.
+// Threads: a block per row. On Hopper a few long rows get a cluster each, which holds the whole row in one level.
+//
+// Lengths are nearly always older than the kernel ahead, so a block plans from them before it waits for that kernel.
+// It reads them again at its end, and starts over if they have changed. A wrong guess only costs time.
 #include <bit>
 
+#include "csakit/select.h"
 #include "cuda/usual.cuh"
-#include "select/span_maxima.cuh"
+#include "select/row_maxima.cuh"
+#include "select/row_plan.cuh"
 #include "select/topk.h"
 
 namespace csakit {
 namespace {
-
-constexpr int kMaximaShift = 4;
-static_assert(1 << kMaximaShift == kMaximaSpan);
-
-/// How a launch sizes its levels. Spans of two are never used, so that a quad has one parent.
-struct LevelSizes {
-  int direct;    ///< Rows up to this long take one level.
-  int capacity;  ///< The most spans in a level; at least 4k.
-  int fan_out;   ///< log2 of the most spans that a pick is cut into.
-
-  /// The first level's spans: as many as the second level will have, or those of the maxima.
-  CSAKIT_HD int first_shift(int length, int k, bool maxima) const {
-    if (length <= direct) return 0;
-    int shift = maxima && length > k << kMaximaShift ? kMaximaShift : 2;
-    while (((length - 1) >> shift) >= (shift < fan_out ? lesser(capacity, k << shift << 1) : capacity)) ++shift;
-    return maxima && shift == kMaximaShift + 1 && length > k << (shift + 1) ? shift + 1 : shift;
-  }
-
-  CSAKIT_HD int next_shift(int shift, bool maxima) const {
-    if (shift <= fan_out) return 0;
-    const int finest = greater(shift - fan_out, 2);
-    return maxima && shift >= kMaximaShift + 2 ? greater(finest, int{kMaximaShift}) : finest;
-  }
-};
 
 /// Plain picks through a page table, for aligned rows that start at column 0 and have dense int32 lengths.
 struct UsualTopk {
@@ -42,127 +23,183 @@ struct UsualTopk {
     fix(params.pool, 1), fix(params.seq_lens.data, nullptr), fix(params.offsets.data, nullptr);
     fix(params.table.present, true), fix(params.aligned, true);
     fix(params.extents.starts.data, nullptr), fix_dense_int32(params.extents.lengths, fix);
+    fix(params.extents.requests.data, nullptr), fix(params.extents.rows_per_request, 1);
   }
 };
 
-template <int Threads, class T, class Usual>
-__global__ void __maxnreg__(Threads == 512 ? 96 : 80)
-    topk_kernel(const __grid_constant__ TopkParams given, LevelSizes sizes) {
-  const TopkParams params = assuming<Usual>(given);
-  __shared__ Prefetcher<Threads> prefetcher;
-  __shared__ BlockSelect<Threads> selector;
-  const ScoreArray array{reinterpret_cast<float4*>(dynamic_shared())};
-  int32_t* parents = reinterpret_cast<int32_t*>(array.quads) + sizes.capacity;
-  const int row = params.first_row + block_index();
-  const int k = params.k;
+/// The pages that a thread copies to shared memory, so that mapping the picks does not wait for global memory.
+constexpr int kStagedPages = 2;
 
-  if (params.release_early) release_next();
-  selector.prepare();
-  // The scorer has waited for whatever wrote the lengths and the table.
-  if (!params.scored) follow_previous();
-  const Extent extent = params.extents[row];
-  const TopkOutput output = params.output(row, extent);
-  const int length = extent.length;
-  // A sector of the table for each thread, so that mapping the picks need not wait for memory.
-  const int page = 8 * thread_index();
-  if (page < output.pages.count && page <= length >> output.pages.shift)
-    prefetcher.touch(thread_index(), output.pages.pages + page);
-  const QuadRow<T> scores(params.row_scores<T>(row, extent), length, params.aligned);
-  const QuadRow<T> maxima(params.maxima.row<T>(block_index()), ((scores.end() - 1) >> kMaximaShift) + 1, true);
-  // A span is 2^shift scores, and the maxima serve where they are fine enough.
-  int shift = sizes.first_shift(scores.end(), k, static_cast<bool>(params.maxima));
-  int coarse = params.maxima && shift >= kMaximaShift && shift != kMaximaShift + 1 ? kMaximaShift : 0;
-  Spans spans{parents, 0, 0, shift - coarse, ((scores.end() - 1) >> shift) + 1};
-  if (params.scored) follow_previous();
+/// The block's one object of a type whose constructor shared memory would refuse. It starts as anything.
+template <class T>
+CSAKIT_DEVICE T& shared_object() {
+  __shared__ __align__(16) uint8_t bytes[sizeof(T)];
+  return *reinterpret_cast<T*>(bytes);
+}
 
-  int32_t* picks = parents;
-  for (float floor = -INFINITY; length > k;) {
-    const QuadRow<T> source = coarse != 0 ? maxima : scores;
-    const Candidates candidates = SpanReader<Threads, T>(array, spans, source).read(floor);
-    floor = selector.select(candidates, k, picks);
+/// Dynamic shared memory has the scores, two lists of k picks, and room for pages.
+template <int Threads>
+CSAKIT_DEVICE int32_t* lists_of() {
+  return reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity;
+}
+
+/// Returns the picks, which a row of k scores or fewer does not have. Levels take turns with two lists.
+template <int Threads, class T, class Blocks>
+CSAKIT_DEVICE const int32_t* select_levels(const RowPlan<T>& plan, int k, bool aligned,
+                                           BlockSelect<Threads, Blocks>& selector) {
+  auto* const array = reinterpret_cast<float4*>(dynamic_shared());
+  int32_t* const lists = lists_of<Threads>();
+  int32_t* picks = lists;
+  const LevelPlan<T>* next = plan.levels;
+  LevelPlan<T> now = *next;
+  if (plan.output.length <= k) return picks;
+  Level level{&plan.root, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements};
+  for (ScoreRange range;; picks = picks == lists ? lists + k : lists) {
+    __builtin_assume(__isGlobal(now.data));
+    const QuadRow<T> source{now.data, now.length, aligned || now.whole};
+    const ScoreArray<Threads> candidates(array, Blocks::kAlone ? level.spans() : 1 << now.parent_bits);
+    const float my_top = SpanReader<Threads, T>(level, source).read(candidates, !range.known);
+    CSAKIT_UNROLL
+    for (int turn = 0; turn < kStagedPages; ++turn) {
+      const int i = thread_index() + turn * Threads;
+      if (next == plan.levels && i < plan.staged_count) copy_async<4>(lists + 2 * k + i, plan.staged_from + i, true);
+    }
+    if (range.known) {
+      __syncthreads();
+    } else {
+      range = selector.guess_range(my_top, Blocks::kAlone ? level.spans() : now.length, k);
+    }
+    selector.select(candidates, k, range, picks, [&](uint32_t i) { return level.number(i); });
+    drain_copies();
     __syncthreads();
-    if (shift == 0) break;
-    if (__builtin_expect(spans.parent_count != 0, 0)) {
-      Team::block().share(k, [&](int i) { picks[i] = spans.number(picks[i]); });
-      __syncthreads();
-      Team::block().share(k, [&](int i) { parents[i] = picks[i]; });
-      __syncthreads();
-    }
-    picks = reinterpret_cast<int32_t*>(array.quads);
-    const int finer = sizes.next_shift(shift, coarse != 0);
-    if (finer < kMaximaShift || finer == kMaximaShift + 1 || shift < kMaximaShift + 2) coarse = 0;
-    spans = {parents, k, shift - coarse, finer - coarse, k << (shift - finer)};
-    shift = finer;
+    if (!Blocks::kAlone || now.last) return picks;
+    now = *++next;
+    // Only the last parent can be cut short.
+    const int in_last = lesser(now.length - (picks[k - 1] << now.parent_bits), 1 << now.parent_bits);
+    level = {picks, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last};
   }
+}
+
+template <int Threads>
+CSAKIT_DEVICE void write_picks(const TopkParams& params, TopkOutput output, const int32_t* picks, int2 columns) {
+  // From the parameters, these may be constants.
+  output.pool = params.pool, output.paged = static_cast<bool>(params.table);
+  if (!params.seq_lens) output.tail = 0;
+  const auto pick = [&](int i) { return picks[i]; };
 #pragma unroll 1
-  for (int column = thread_index(); column < params.columns; column += Threads) {
-    output.write(column, [&](int i) { return spans.place(picks[i]) - scores.begin(); });
+  for (int column = columns.x + thread_index(); column < columns.y; column += 2 * Threads) {
+    const TopkOutput::Column found[] = {output.find(column, pick),
+                                        output.find(lesser(column + Threads, columns.y - 1), pick)};
+    output.store(column, found[0]);
+    if (column + Threads < columns.y) output.store(column + Threads, found[1]);
   }
-  drain_copies();
 }
 
-constexpr int kMaximaThreads = 512;
-
-/// Spreads the first read of a few long rows over the whole GPU.
-template <class T>
-__global__ void __launch_bounds__(kMaximaThreads)
-    maxima_kernel(const __grid_constant__ TopkParams params, int blocks_per_row) {
-  constexpr int kBatch = 4;
-  follow_previous();
-  const int row = block_index() / blocks_per_row;
-  const Extent extent = params.extents[row];
-  const QuadRow<T> scores(params.row_scores<T>(row, extent), extent.length, false);
-  const int stride = 4 * kMaximaThreads * blocks_per_row;
-  for (int base = 4 * (block_index() % blocks_per_row * kMaximaThreads + thread_index());
-       base - 4 * lane_index() < scores.end(); base += kBatch * stride) {
-    typename QuadRow<T>::Quad loaded[kBatch];
-    CSAKIT_UNROLL
-    for (int j = 0; j < kBatch; ++j) loaded[j] = scores.load(base + j * stride);
-    CSAKIT_UNROLL
-    for (int j = 0; j < kBatch; ++j) {
-      const int first = base + j * stride;
-      float top = largest(scores.scores(loaded[j]));
-      if (__builtin_expect(first < scores.end() && !scores.is_whole(first), 0)) {
-#pragma unroll 1
-        for (int place = first; place < first + 4; ++place) top = max_or_nan(top, scores.on_edge(place));
-      }
-      top = max_or_nan(top, partner_value(top, 1));
-      top = max_or_nan(top, partner_value(top, 2));
-      if (first < scores.end() && first % kMaximaSpan == 0) {
-        store_floats<1>(params.maxima.row(row), sizeof(T) == 4 ? DType::kF32 : DType::kBf16, first / kMaximaSpan, &top);
-      }
+template <int Threads, class T, class Usual, class Blocks>
+__global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __grid_constant__ TopkParams given) {
+  const TopkParams params = assuming<Usual>(given);
+  __shared__ BlockSelect<Threads, OneBlock> alone;
+  __shared__ BlockSelect<Threads, Blocks> together;
+  auto& guess = shared_object<Guess>();
+  auto& plan = shared_object<RowPlan<T>>();
+  const int row = params.first_row + Blocks::number();
+  const auto select_and_write = [&](auto& selector) {
+    const int32_t* const picks = select_levels(plan, params.k, params.aligned, selector);
+    write_picks<Threads>(params, plan.output, picks, selector.team().my_columns(params));
+  };
+  if (params.release_early) release_next();
+  alone.prepare();
+  if constexpr (!Blocks::kAlone) together.prepare();
+  for (;;) {
+    // A team must agree on its guess.
+    if (thread_index() == 0 && Blocks::rank() == 0) guess = Guess::read(params, row);
+    if constexpr (!Blocks::kAlone) Blocks::barrier();
+    if (thread_index() == 0) {
+      if (Blocks::rank() != 0) guess = Blocks::in_block(guess, 0);
+      plan.make(params, row, guess, ScoreArray<Threads>::kCapacity, Blocks::rank(), Blocks::blocks());
+      plan.stage_pages(lists_of<Threads>() + 2 * params.k, kStagedPages * Threads, params.pool);
     }
+    Blocks::barrier();
+    follow_previous();
+    if (Blocks::kAlone || !plan.together) {
+      if (Blocks::rank() == 0) select_and_write(alone);
+    } else if constexpr (!Blocks::kAlone) {
+      select_and_write(together);
+    }
+    if (__builtin_expect(Guess::read(params, row) == guess, 1)) return;
+    __threadfence();  // Another block may write these columns next.
+    __syncthreads();
   }
 }
 
-template <int Threads, class T>
-void launch_topk(const TopkParams& params, int capacity, int direct, const Context& context) {
-  const LevelSizes sizes{direct, capacity,
-                         lesser(static_cast<int>(std::bit_width(static_cast<unsigned>(capacity / params.k))) - 1, 10)};
-  const int shared_bytes = 4 * (capacity + params.k);
-  TopkParams call = params;
-  const auto offsets = reinterpret_cast<uintptr_t>(params.scores.data) | params.scores.stride;
-  call.aligned = offsets % (4 * sizeof(T)) == 0 && (params.scored || !params.extents.starts);
-  auto kernel = topk_kernel<Threads, T, AnyOptions>;
-  if constexpr (sizeof(T) == 4) kernel = is_usual<UsualTopk>(call) ? topk_kernel<Threads, T, UsualTopk> : kernel;
-  launch_kernel(kernel, {params.rows, Threads, shared_bytes}, context, call, sizes);
+/// Whether the device can run the kernel in clusters of more than the 8 blocks that all can.
+template <class... Args>
+bool allow_cluster(void (*kernel)(Args...), const Grid& grid, const Context& context) {
+  const DeviceScope scope(context);
+  const cudaLaunchConfig_t config{dim3(grid.cluster), dim3(grid.threads), 0, nullptr, nullptr, 0};
+  int most = 0;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config));
+  return grid.cluster <= most;
 }
 
-template <class T>
-void launch_for(const TopkParams& params, const Context& context) {
-  const int multiprocessor_count = multiprocessors(context);
+/// Returns false, having launched nothing, if the device has no cluster of that many blocks.
+template <int Threads, class T, class Usual, class Blocks = OneBlock>
+bool launch_topk(const TopkParams& params, const Context& context, int blocks = 1) {
+  static_assert(ScoreArray<512>::kCapacity >= 4 * kMaxTopk);
+  constexpr int kHalfMultiprocessor = 110 << 10;  // With the static memory.
+  const auto kernel = topk_kernel<Threads, T, Usual, Blocks>;
+  Grid grid{.blocks = int64_t{params.rows} * blocks,
+            .threads = Threads,
+            .shared_bytes = 4 * (ScoreArray<Threads>::kCapacity + 2 * params.k + kStagedPages * Threads),
+            .cluster = blocks};
+  // Single blocks that start early all go to the first multiprocessor with room, unless each takes most of it.
+  if (kHopper && blocks == 1 && params.rows > 1 && params.rows <= multiprocessors(context)) {
+    grid.shared_bytes = greater(grid.shared_bytes, kHalfMultiprocessor);
+  }
+  if (blocks > 8 && !allow_cluster(kernel, grid, context)) return false;
+  launch_kernel(kernel, grid, context, params);
+  return true;
+}
+
+/// Gives each row a cluster, if there are few and they are long. Returns whether it did.
+template <class Usual>
+bool launch_clusters(const TopkParams& params, const Context& context) {
+  constexpr int kSmall = ScoreArray<256>::kCapacity;
   const int longest = params.extents.max_length;
-  if (params.maxima && !params.scored) {
-    const int blocks_per_row = lesser(ceil_div(2 * multiprocessor_count, params.rows), longest / (4 * kMaximaThreads));
-    launch_kernel(maxima_kernel<T>, {params.rows * blocks_per_row, kMaximaThreads}, context, params, blocks_per_row);
+  if (longest <= kSmall || params.k > kSmall / 4) return false;
+  const auto room = static_cast<int>(std::bit_floor<uint32_t>(multiprocessors(context) / params.rows));
+  const auto whole = static_cast<int>(std::bit_ceil<uint32_t>(longest) / kSmall);
+  // Over more than half of the multiprocessors, some blocks share one. That pays only for the longest rows.
+  constexpr int kMost = Cluster<256>::kMostBlocks;
+  const int blocks = room >= kMost && whole > kMost ? kMost : lesser(lesser(room / 2, 2 * whole), kMost);
+  if (blocks < 2) return false;
+  if (blocks >= whole) return launch_topk<256, float, Usual, Cluster<256>>(params, context, blocks);
+  // Only the smaller blocks have room to start beside a scorer's.
+  return !params.scored && 2 * blocks >= whole && launch_topk<512, float, Usual, Cluster<512>>(params, context, blocks);
+}
+
+template <class T, class Usual>
+void launch_for(const TopkParams& params, const Context& context) {
+  const int longest = params.extents.max_length;
+  const bool few = params.rows <= multiprocessors(context);
+  if constexpr (kHopper && sizeof(T) == 4) {
+    if (launch_clusters<Usual>(params, context)) return;
   }
-  // With rows to spare, smaller blocks hide each other's barriers.
-  const bool many = params.rows > multiprocessor_count && params.k <= 1024;
-  const bool large = !many && (params.k > 512 || longest > 131072);
-  const int capacity = large ? 16384 : 8192;
-  const int direct = greater(8192, 4 * params.k);
-  if (many) return launch_topk<256, T>(params, capacity, direct, context);
-  launch_topk<512, T>(params, capacity, direct, context);
+  if (params.maxima && !params.scored) launch_maxima<T, Usual>(params, context);
+  // Each warp repeats a level's fixed work, so the smallest block wins, unless it takes more levels.
+  if constexpr (sizeof(T) == 4 && std::is_same_v<Usual, AnyOptions>) {
+    if (!few && greater(longest, 4 * params.k) <= ScoreArray<128>::kCapacity) {
+      launch_topk<128, T, Usual>(params, context);
+      return;
+    }
+  }
+  const int spans = greater(params.k * kMaximaSpan, few && params.maxima ? longest / kMaximaSpan : 0);
+  if (spans <= ScoreArray<256>::kCapacity) {
+    launch_topk<256, T, Usual>(params, context);
+  } else {
+    launch_topk<512, T, Usual>(params, context);
+  }
 }
 
 }  // namespace
@@ -170,14 +207,18 @@ void launch_for(const TopkParams& params, const Context& context) {
 template <>
 void reserve_scratch<kTarget>(TopkParams& params, const Context& context, Arena& arena) {
   if (params.extents.max_length <= 32768 || 2 * params.rows > multiprocessors(context)) return;
-  const int64_t row_bytes = round_up(params.extents.max_length + 3, 4 * kMaximaSpan) / kMaximaSpan * int64_t{4};
+  const int64_t row_bytes = round_up(params.extents.max_length, 4 * kMaximaSpan) / kMaximaSpan * int64_t{4};
   params.maxima = {arena.take<uint8_t>(params.rows * row_bytes), row_bytes, 0, params.scores.dtype};
 }
 
 template <>
-void launch<kTarget>(const TopkParams& params, const Context& context) {
-  if (params.scores.dtype == DType::kF32) return launch_for<float>(params, context);
-  launch_for<uint16_t>(params, context);
+void launch<kTarget>(const TopkParams& given, const Context& context) {
+  TopkParams params = given;
+  const auto offsets = reinterpret_cast<uintptr_t>(params.scores.data) | params.scores.stride;
+  params.aligned = params.scored || (offsets % (4 * size_of(params.scores.dtype)) == 0 &&
+                                     params.extents.width % 4 == 0 && !params.extents.starts);
+  if (params.scores.dtype != DType::kF32) return launch_for<uint16_t, AnyOptions>(params, context);
+  with_usual<UsualTopk>(params, [&]<class Usual>() { launch_for<float, Usual>(params, context); });
 }
 
 }  // namespace csakit

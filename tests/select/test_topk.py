@@ -97,7 +97,7 @@ def test_millions_of_scores(device, name):
     check(device, DISTRIBUTIONS[name](3_000_001, 2048)[None], 2048)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(131, 3000), (300, 9000), (140, 40000)])
+@pytest.mark.parametrize(("rows", "width"), [(131, 3000), (300, 4096), (300, 9000), (140, 40000)])
 def test_hundreds_of_rows(device, rows, width):
     makers = list(DISTRIBUTIONS.values())
     scores = torch.stack([makers[row % len(makers)](width, 512) for row in range(rows)])
@@ -114,9 +114,10 @@ def test_more_than_65535_rows(device):
 @pytest.mark.parametrize(
     "lengths", [[5], [600], sanitized([70001, 0, 513, 9000]), [262144, 100, 32769, 65535, 65537, 0, 8193]], ids=str
 )
+@pytest.mark.parametrize("width", [262144, 300_000])
 @both_dtypes
-def test_ragged_rows_in_a_wide_buffer(device, lengths, dtype):
-    check(device, torch.randn(len(lengths), 300_000).to(dtype), 512, ints(lengths))
+def test_ragged_rows_in_a_wide_buffer(device, lengths, width, dtype):
+    check(device, torch.randn(len(lengths), width).to(dtype), 512, ints(lengths))
 
 
 @pytest.mark.parametrize("size", [COUNTER_BYTES, COUNTER_BYTES + 20_000, 16 << 20])
@@ -238,3 +239,23 @@ def test_any_call(device, draw):
     elif draw.flip():
         options["offsets"] = draw.indices(draw.sizes(rows, 0, 1 << 30))
     check(device, scores, k, lengths if options or draw.flip(0.8) else None, **options)
+
+
+@pytest.mark.parametrize("width", [8000, 30000, 300_000])
+def test_lengths_and_offsets_that_the_call_before_is_still_writing(cuda, width):
+    """A kernel may start before the one ahead of it ends. Here that one's picks are its lengths and offsets."""
+    rows, k = 4, 100
+    first, second = torch.zeros(rows, width, device=cuda), torch.randn(rows, width)
+    on_device, bounds = second.to(cuda), torch.zeros(rows, 1, dtype=torch.int32, device=cuda)
+    picks = torch.empty(rows, k, dtype=torch.int32, device=cuda)
+
+    def both():
+        csakit.topk(first, 1, out=bounds)
+        csakit.topk(on_device, k, bounds[:, 0], offsets=bounds[:, 0], out=picks)
+
+    both()
+    replay = captured(both)
+    for lengths in torch.randint(k, width, (5, rows)):
+        first.zero_().scatter_(1, lengths[:, None].to(cuda), 1)
+        replay()
+        expect_same(picks.cpu(), indexer.topk(second, k, lengths) + lengths[:, None].int(), "picks")
