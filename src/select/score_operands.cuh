@@ -92,7 +92,17 @@ struct QueryTile {
   static constexpr int kPieces = Key::kWords;
   static constexpr int kBytes = Heads * kPieces * 16;
 
+  /// Widening FP4 codes fills the integer pipe, so there a saturating product, on the other pipe, takes the place of a
+  /// maximum. It is exact, since no product of codes reaches the unit.
+  static constexpr bool kSaturates = kHopper && F == Format::kFp4;
+  static constexpr float kProductUnit = kSaturates ? 0x1p39F : 1;
+
   uint8_t* base;
+
+  /// max(0, product) / `kProductUnit`, and 0 for NaN.
+  CSAKIT_DEVICE static float rectified(float product) {
+    return kSaturates ? __saturatef(product * (1 / kProductUnit)) : fmaxf(product, 0);
+  }
 
   CSAKIT_DEVICE uint8_t* piece(int head, int index) const {
     return base + index / 8 * Heads * kTileRowBytes + tile_offset(head, index % 8);

@@ -18,41 +18,53 @@ struct Segment {
   int row, count, begin, end;
 };
 
+/// What the host knows about a launch's schedule.
+struct ScheduleKind {
+  int bundle_rows;
+  bool one_round;  ///< Whether a block has a thread for every row.
+  /// Whether bundles are single rows and the grid has a block for every step that they can have. It then takes that.
+  bool direct;
+  /// Whether the kernel ahead may not have ended. Lengths are nearly always older than that one, so the share is worked
+  /// out first and checked after the wait. Needs `one_round`, and not `direct`.
+  bool guess;
+};
+
 template <int Threads, int StepKeys>
 class ScoreSchedule {
  public:
-  /// Calls `score(segment, is last)`, with all threads, for each segment of this block's share. Barriers are up to
-  /// `score`. A segment that stops short of its rows' last key comes first.
-  CSAKIT_DEVICE void run(const ScoreParams& params, int bundle_rows, bool one_round, const auto& score) {
-    int64_t total = one_round ? 0 : count_steps(params, bundle_rows);
+  /// Calls `score(segment, is last)`, with all threads, for each segment of this block's share, and `wait()` before
+  /// them if it guesses. Barriers are up to `score`. A segment that stops short of its rows' last key comes first.
+  CSAKIT_DEVICE void run(const ScoreParams& params, ScheduleKind kind, const auto& wait, const auto& score) {
+    int64_t total = kind.one_round ? 0 : count_steps(params, kind.bundle_rows);
     int64_t passed = 0;
     for (int first = 0; first < params.rows; first += Threads) {
-      Segment mine{};
-      if (first + 32 * warp_index() < params.rows) mine = bundle_of(params, first + thread_index(), bundle_rows);
-      if (thread_index() == 0) count_ = has_open_ = 0;
-      const Prefix steps = block_prefix<Threads>(mine.end, warp_sums_);
-      if (one_round) total = steps.total;
-      if (const int whole = mine.end; whole > 0) {
-        const int blocks = static_cast<int>(gridDim.x);
-        if (one_round && params.rows <= blocks * bundle_rows &&
-            total * bundle_rows <= kMostWorkInWholeBlocks * blocks) {
-          share_in_whole_blocks(mine, steps);
-        } else {
-          share_evenly(mine, passed + steps.before, total);
+      Segment next{};
+      int i = 0;
+      int last = 0;
+      if (kind.direct) {
+        next = own_step(params);
+        if (next.begin * StepKeys >= next.extent.length) return;
+      } else {
+        if (!kind.one_round && skips_round(first, passed, total)) continue;
+        const Extent own = extent_of(params, first + thread_index());
+        const uint32_t steps = share_round(params, kind, first, own, passed, total);
+        if (kind.guess) {
+          kind.guess = false;
+          wait();
+          if (uniform(__syncthreads_or(extent_of(params, thread_index()) != own)) != 0) {
+            first -= Threads;
+            continue;
+          }
         }
-        if (mine.begin < mine.end) {
-          if (mine.end < whole) has_open_ = 1;
-          segment(mine.end < whole ? 0 : atomicAdd(&count_, 1) + 1) = mine;
-        }
+        passed += steps;
+        i = uniform(1 - has_open_), last = uniform(count_);
       }
-      __syncthreads();
-      for (int i = uniform(1 - has_open_), last = uniform(count_); i <= last; ++i) {
-        Segment next = uniform(segment(i));
-        if (bundle_rows == 1) next.count = 1;
-        score(next, one_round && i == last);
+      for (; i <= last; ++i) {
+        if (!kind.direct) next = uniform(segment(i));
+        if (kind.bundle_rows == 1) next.count = 1;
+        score(next, kind.one_round && i == last);
       }
-      passed += steps.total;
-      if (one_round) break;
+      if (kind.one_round) break;
       __syncthreads();
     }
   }
@@ -64,16 +76,58 @@ class ScoreSchedule {
 
   CSAKIT_DEVICE Segment& segment(int i) { return reinterpret_cast<Segment*>(segments_)[i]; }
 
+  CSAKIT_DEVICE static Segment own_step(const ScoreParams& params) {
+    const auto steps = ceil_div<uint32_t>(params.extents.max_length, StepKeys);
+    const int row = params.first_row + static_cast<int>(blockIdx.x / steps);
+    const auto step = static_cast<int>(blockIdx.x % steps);
+    return {uniform(params.extent(row)), row, 1, step, step + 1};
+  }
+
+  /// Passes the round of rows from `first`, if the block is known to have no share in it.
+  CSAKIT_DEVICE bool skips_round(int first, int64_t& passed, int64_t total) const {
+    if (first >= Threads * Threads) return false;
+    const int64_t after = passed + uniform(round_steps_[first / Threads]);
+    if (after > start_of(blockIdx.x, total) && passed < start_of(blockIdx.x + 1, total)) return false;
+    passed = after;
+    return true;
+  }
+
+  /// Lists the block's segments among the rows from `first`, and returns the steps of all those rows.
+  CSAKIT_DEVICE uint32_t share_round(const ScoreParams& params, const ScheduleKind& kind, int first, const Extent& own,
+                                     int64_t passed, int64_t total) {
+    Segment mine{};
+    if (first + 32 * warp_index() < params.rows)
+      mine = bundle_of(params, first + thread_index(), own, kind.bundle_rows);
+    if (thread_index() == 0) count_ = has_open_ = 0;
+    const Prefix steps = block_prefix<Threads>(mine.end, warp_sums_);
+    if (kind.one_round) total = steps.total;
+    if (const int whole = mine.end; whole > 0) {
+      const int blocks = static_cast<int>(gridDim.x);
+      if (kind.one_round && params.rows <= blocks * kind.bundle_rows &&
+          total * kind.bundle_rows <= kMostWorkInWholeBlocks * blocks) {
+        share_in_whole_blocks(mine, steps);
+      } else {
+        share_evenly(mine, passed + steps.before, total);
+      }
+      if (mine.begin < mine.end) {
+        if (mine.end < whole) has_open_ = 1;
+        segment(mine.end < whole ? 0 : atomicAdd(&count_, 1) + 1) = mine;
+      }
+    }
+    __syncthreads();
+    return uniform(steps.total);
+  }
+
+  /// Where a block's part of all steps starts. Any rounding serves, as long as neighbouring blocks agree on it.
+  CSAKIT_DEVICE static int64_t start_of(unsigned block, int64_t total) {
+    const float share = __fdividef(static_cast<float>(total), static_cast<float>(gridDim.x));
+    return block == gridDim.x ? total : static_cast<int64_t>(share * static_cast<float>(block));
+  }
+
   /// Cuts a bundle down to this block's part of all `total` steps, `before` of which are ahead of the bundle.
   CSAKIT_DEVICE static void share_evenly(Segment& bundle, int64_t before, int64_t total) {
-    // Any rounding serves, as long as neighbouring blocks agree on it.
-    const float share = __fdividef(static_cast<float>(total), static_cast<float>(gridDim.x));
-    const auto start_of = [&, whole = bundle.end](unsigned block) {
-      const auto start = block == gridDim.x ? total : static_cast<int64_t>(share * static_cast<float>(block));
-      return static_cast<int>(clamped<int64_t>(start - before, 0, whole));
-    };
-    bundle.begin = start_of(blockIdx.x);
-    bundle.end = start_of(blockIdx.x + 1);
+    bundle.begin = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x, total) - before, 0, bundle.end));
+    bundle.end = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x + 1, total) - before, 0, bundle.end));
   }
 
   /// The same, but the bundle gets a whole number of blocks. One that is too short for any joins its neighbour's.
@@ -87,10 +141,13 @@ class ScoreSchedule {
     bundle.end = bundle.begin < 0 ? bundle.begin : lesser(bundle.begin + each, bundle.end);
   }
 
+  CSAKIT_DEVICE static Extent extent_of(const ScoreParams& params, int index) {
+    return index < params.rows ? params.extent(params.first_row + index) : Extent{-2, 0, 0};
+  }
+
   /// The whole bundle if the row is its first, else no steps. A warp calls with 32 adjacent rows.
-  CSAKIT_DEVICE static Segment bundle_of(const ScoreParams& params, int index, int bundle_rows) {
-    const int row = params.first_row + index;
-    Segment bundle{index < params.rows ? params.extent(row) : Extent{-2, 0, 0}, row, 1, 0, 0};
+  CSAKIT_DEVICE static Segment bundle_of(const ScoreParams& params, int index, const Extent& own, int bundle_rows) {
+    Segment bundle{own, params.first_row + index, 1, 0, 0};
     Extent& extent = bundle.extent;
     if (bundle_rows > 1) {
       const int lane = lane_index();
@@ -112,17 +169,24 @@ class ScoreSchedule {
 
   CSAKIT_DEVICE int64_t count_steps(const ScoreParams& params, int bundle_rows) {
     if (thread_index() == 0) total_ = 0;
+    round_steps_[thread_index()] = 0;
     __syncthreads();
     unsigned long long steps = 0;
+#pragma unroll 1
     for (int first = 0; first < params.rows; first += Threads) {
-      steps += __reduce_add_sync(kWholeWarp, bundle_of(params, first + thread_index(), bundle_rows).end);
+      const int index = first + thread_index();
+      const uint32_t of_warp =
+          __reduce_add_sync(kWholeWarp, bundle_of(params, index, extent_of(params, index), bundle_rows).end);
+      if (lane_index() == 0 && first < Threads * Threads) atomicAdd(&round_steps_[first / Threads], of_warp);
+      steps += of_warp;
     }
     if (lane_index() == 0) atomicAdd(&total_, steps);
     __syncthreads();
-    return static_cast<int64_t>(total_);
+    return uniform(static_cast<int64_t>(total_));
   }
 
   unsigned long long total_;
+  uint32_t round_steps_[Threads];  ///< Of the first rounds, which a block can skip if it has no share in them.
   uint32_t warp_sums_[Threads / 32];
   int count_, has_open_;
   int segments_[(Threads + 1) * sizeof(Segment) / sizeof(int)];

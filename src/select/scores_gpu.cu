@@ -156,7 +156,7 @@ class Scorer {
         const Operand<F, kChannels> operand(sources[j].codes, lane * kChannels / 32);
         Tile{tiles_ + query * Tile::kBytes}.store(head, lane, operand);
         auto* weights = reinterpret_cast<float*>(&shared_.weights[query][head / 16][head % 8 / 2]);
-        if (lane == 0) weights[head / 8 % 2 * 2 + head % 2] = sources[j].weight * operand.factor;
+        if (lane == 0) weights[head / 8 % 2 * 2 + head % 2] = sources[j].weight * operand.factor * Tile::kProductUnit;
       }
     }
     if (thread_index() < segment.count) {
@@ -180,10 +180,10 @@ class Scorer {
       CSAKIT_UNROLL
       for (int half = 0; half < 2; ++half) {
         const float* mine = products + 8 * i + 2 * half;
-        sums[half] = fmaf(weights.x, fmaxf(mine[0], 0), sums[half]);
-        sums[half] = fmaf(weights.y, fmaxf(mine[1], 0), sums[half]);
-        sums[half] = fmaf(weights.z, fmaxf(mine[4], 0), sums[half]);
-        sums[half] = fmaf(weights.w, fmaxf(mine[5], 0), sums[half]);
+        sums[half] = fmaf(weights.x, Tile::rectified(mine[0]), sums[half]);
+        sums[half] = fmaf(weights.y, Tile::rectified(mine[1]), sums[half]);
+        sums[half] = fmaf(weights.z, Tile::rectified(mine[4]), sums[half]);
+        sums[half] = fmaf(weights.w, Tile::rectified(mine[5]), sums[half]);
       }
     }
     return {sums[0], sums[1]};
@@ -263,42 +263,49 @@ class Scorer {
   bool waited_;
 };
 
-/// A decode step's FP8 keys: one query a request, and dense int32 lengths.
-template <bool Raw>
+/// A decode step's keys: one query a request, and dense int32 lengths.
+template <Format F, bool Raw>
 struct UsualDecode {
   CSAKIT_HD static void fix(auto& call, const auto& fix) {
+    constexpr int kDataBytes = layout_of(F, kIndexWidth).data_bytes;
     auto& params = call.params;
-    fix(params.by_key, false), fix(params.clean, false), fix(call.bundle_rows, 1), fix(call.one_round, true);
+    fix(params.by_key, false), fix(params.clean, false);
+    fix(call.schedule.bundle_rows, 1), fix(call.schedule.one_round, true);
     fix(params.extents.starts.data, nullptr), fix(params.extents.requests.data, nullptr);
     fix(params.extents.rows_per_request, 1), fix_dense_int32(params.extents.lengths, fix);
-    fix(params.keys.table.present, true), fix(params.keys.data_stride, kIndexWidth), fix(params.keys.scale_stride, 4);
-    fix(params.keys.cache.layout.data_bytes, kIndexWidth), fix(params.keys.cache.layout.scale_bytes, 4);
+    fix(params.keys.table.present, true), fix(params.keys.data_stride, kDataBytes), fix(params.keys.scale_stride, 4);
+    fix(params.keys.cache.layout.data_bytes, kDataBytes), fix(params.keys.cache.layout.scale_bytes, 4);
     fix(params.queries.heads, 64), fix(params.queries.raw, Raw);
     if (Raw) fix(params.queries.values.dtype, DType::kBf16), fix_dense_int32(params.queries.positions, fix);
   }
 };
 
 struct PreparedQueries {
-  CSAKIT_HD static void fix(auto& call, const auto& fix) { fix(call.params.queries.raw, false); }
+  CSAKIT_HD static void fix(auto& call, const auto& fix) {
+    auto& params = call.params;
+    fix(params.queries.raw, false), fix(params.keys.data_stride, kIndexWidth), fix(params.keys.scale_stride, 4);
+    fix(call.schedule.direct, false);
+  }
 };
 
-/// Blocks take turns at stretches of the rows.
+/// Warps take turns at stretches of the rows.
 CSAKIT_DEVICE void clean_rows(const ScoreParams& params) {
-  constexpr int kStretch = 16384;
+  constexpr int kStretch = 4096;
   const int64_t stretches = ceil_div<int64_t>(params.columns, kStretch);
+  const uint32_t warps = blockDim.x / 32;
 #pragma unroll 1
-  for (int64_t task = blockIdx.x; task < params.rows * stretches; task += gridDim.x) {
+  for (int64_t task = blockIdx.x * warps + warp_index(); task < params.rows * stretches; task += gridDim.x * warps) {
     const int64_t begin = task % stretches * kStretch;
-    params.clean_columns(static_cast<int>(task / stretches), begin, begin + kStretch, thread_index(), block_threads());
+    params.clean_columns(static_cast<int>(task / stretches), begin, begin + kStretch, lane_index(), 32);
   }
+  __syncwarp();
 }
 
 struct ScoreCall {
   ScoreParams params;
   Eviction eviction;
-  int bundle_rows;
-  bool one_round;  ///< Whether a block has a thread for every row.
-  bool one_step;   ///< Whether no block can have more than that, so the next kernel may start at once.
+  ScheduleKind schedule;
+  bool one_step;  ///< Whether no block can have more than that, so the next kernel may start at once.
 };
 
 // With 16 warps, the register cap leaves room for a block of the compressor beside this one.
@@ -306,13 +313,16 @@ template <Format F, int Heads, class Usual, int Turn = 1>
 __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 128))
     scores_kernel(const __grid_constant__ ScoreCall given) {
   const ScoreCall call = assuming<Usual>(given);
-  if (call.params.order == Order::kAfter) wait_for_previous();
-  if (given.one_step) release_next();
+  constexpr int kBatch = std::is_same_v<Usual, PreparedQueries> ? 8 : 1;
+  Scorer<F, Heads, Turn, kBatch> scorer(call.params, call.schedule.bundle_rows, call.eviction);
+  const auto follow = [&] {
+    if (call.params.order == Order::kAfter) wait_for_previous();
+    if (given.one_step) release_next();
+  };
+  if (!call.schedule.guess) follow();
   // Half of the blocks clean first and half last, so that the others score while the memory is busy with it.
   if (call.params.clean && block_index() % 2 == 0) clean_rows(call.params);
-  Scorer<F, Heads, Turn, std::is_same_v<Usual, PreparedQueries> ? 8 : 1> scorer(call.params, call.bundle_rows,
-                                                                                call.eviction);
-  scorer.shared().schedule.run(call.params, call.bundle_rows, call.one_round,
+  scorer.shared().schedule.run(call.params, call.schedule, follow,
                                [&](const Segment& segment, bool last) { scorer.score(segment, last); });
   release_next();
   if (call.params.clean && block_index() % 2 != 0) clean_rows(call.params);
@@ -336,12 +346,17 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   const int64_t blocks =
       clamped<int64_t>(most_steps, 1, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
-  const ScoreCall call{params, read_once ? Eviction::kFirst : Eviction::kNormal, bundle_rows,
-                       params.rows <= Kernel::kThreads, most_steps <= blocks};
+  const bool one_round = params.rows <= Kernel::kThreads;
+  const bool direct = most_steps == blocks && bundle_rows == 1 && one_round;
+  const bool guess = kHopper && params.order == Order::kAfter && one_round && !direct && !params.clean;
+  const ScoreCall call{params,
+                       read_once ? Eviction::kFirst : Eviction::kNormal,
+                       {bundle_rows, one_round, direct, guess},
+                       most_steps <= blocks};
   auto kernel = scores_kernel<F, Heads, AnyOptions, Turn>;
-  if constexpr (F == Format::kFp8 && Heads == 64 && Turn == 1) {
-    if (is_usual<UsualDecode<true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<true>>;
-    if (is_usual<UsualDecode<false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<false>>;
+  if constexpr (F != Format::kBf16 && Heads == 64 && Turn == 1) {
+    if (is_usual<UsualDecode<F, true>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<F, true>>;
+    if (is_usual<UsualDecode<F, false>>(call)) kernel = scores_kernel<F, Heads, UsualDecode<F, false>>;
   }
   if constexpr (F == Format::kFp8 && Turn == 2) {
     if (is_usual<PreparedQueries>(call)) kernel = scores_kernel<F, Heads, PreparedQueries, Turn>;

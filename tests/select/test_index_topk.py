@@ -150,6 +150,25 @@ def test_graph_replays_at_other_lengths(cuda, rows):
     workspace.expect_clean()
 
 
+def test_lengths_that_the_call_before_is_still_writing(cuda):
+    """A kernel may start before the one ahead of it ends. Here that one's picks are the lengths."""
+    case = Scoring("fp8", [20000] * 4)
+    marks, picks = torch.zeros(4, 20000, device=cuda), torch.zeros(4, 1, dtype=torch.int32, device=cuda)
+    arguments = case.arguments(cuda) | {"lengths": picks[:, 0]}
+    out, workspace = torch.empty(4, 512, dtype=torch.int32, device=cuda), room_for(4, case.width, cuda)
+
+    def both():
+        csakit.topk(marks, 1, out=picks)
+        csakit.index_topk(**arguments, k=512, out=out, workspace=workspace.tensor)
+
+    replay = captured(both)
+    for lengths in torch.randint(20000, (5, 4), dtype=torch.int32):
+        case.lengths = lengths
+        marks.zero_().scatter_(1, case.lengths[:, None].long().to(cuda), 1)
+        replay()
+        expect_same(out, wanted_picks(case, arguments, 512)[0], f"indices of lengths {case.lengths} [row, column]")
+
+
 @property_of("index_topk")
 def test_any_call(device, draw):
     case = Scoring.drawn(draw, 60_000)
