@@ -20,18 +20,23 @@ class TokenAngles {
   CSAKIT_HD TokenAngles(const RopeTable& rope, const Ints& positions, int64_t token, int lane)
       : rope_(rope), positions_(positions), token_(token), guess_(positions.low_word(token)), lane_(lane) {}
 
+  /// What `load` reads first.
+  CSAKIT_HD const float* guessed() const {
+    const auto last = static_cast<uint32_t>(lesser<int64_t>(rope_.positions - 1, UINT32_MAX));
+    return rope_.rows.row<float>(lesser(guess_, last)) + Part::first_angle(lane_);
+  }
+
   /// Waits for the position, so a kernel's other loads should come first.
   CSAKIT_HD Angles load() const {
 #ifdef __CUDA_ARCH__
-    const auto last = static_cast<uint32_t>(lesser<int64_t>(rope_.positions - 1, UINT32_MAX));
-    Angles angles = load_in_place(rope_.rows.row<float>(lesser(guess_, last)));
+    Angles angles = load_in_place(guessed());
     // It turns at most once. An `if` would be predicated, and so cost its instructions even after a right guess.
     int64_t assumed = guess_;
 #pragma unroll 1
-    for (int64_t position = positions_.unbranched(token_); position != assumed;
+    for (int64_t position = positions_.unbranched(token_); __builtin_expect(position != assumed, 0);
          position = positions_.unbranched(token_)) {
       assumed = position;
-      angles = load_in_place(rope_.at(position));
+      angles = load_in_place(rope_.at(position) + Part::first_angle(lane_));
     }
     return angles;
 #else
@@ -42,8 +47,7 @@ class TokenAngles {
  private:
 #ifdef __CUDA_ARCH__
   /// ptxas would move plain loads down to their use, behind the wait for the position.
-  __device__ __forceinline__ Angles load_in_place(const float* table_row) const {
-    const float* first = table_row + Part::first_angle(lane_);
+  __device__ __forceinline__ Angles load_in_place(const float* first) const {
     Angles angles;
     CSAKIT_UNROLL
     for (int i = 0; i < Angles::kCount; i += 4) {

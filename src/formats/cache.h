@@ -197,10 +197,10 @@ CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntr
     const uint32_t exponent = e4m3_exponent(row.template group_amax<kEntryGroup>(offset));
     const int channel = row.first + offset;
     if (channel < kCoded) {
+      // All of a group's lanes store its scale, which saves a branch.
+      cache.scales(page, cache.entry_of(location))[static_cast<uint32_t>(channel) / kEntryGroup] =
+          static_cast<uint8_t>(exponent);
       e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(data + channel);
-      if (channel % kEntryGroup == 0) {
-        cache.scales(page, cache.entry_of(location))[channel / kEntryGroup] = static_cast<uint8_t>(exponent);
-      }
     } else {
       store_floats<kSpan>(data + kCoded, DType::kBf16, channel - kCoded, row.v + offset);
     }

@@ -187,16 +187,33 @@ CSAKIT_HD T partner_value(T value, [[maybe_unused]] int distance) {
 /// The largest value among `Lanes` neighbouring lanes.
 template <int Lanes>
 CSAKIT_HD uint32_t largest_of(uint32_t value) {
-  if constexpr (Lanes < 32) {
+  if constexpr (Lanes < 16) {
     CSAKIT_UNROLL
     for (int distance = 1; distance < Lanes; distance *= 2) value = greater(value, partner_value(value, distance));
   } else {
 #ifdef __CUDA_ARCH__
-    value = __reduce_max_sync(0xFFFFFFFFU, value);
+    const bool upper = Lanes == 16 && threadIdx.x % 32 >= 16;
+    const uint32_t of_lower = __reduce_max_sync(0xFFFFFFFFU, upper ? 0 : value);
+    const uint32_t of_upper = Lanes == 16 ? __reduce_max_sync(0xFFFFFFFFU, upper ? value : 0) : 0;
+    value = upper ? of_upper : of_lower;
 #endif
   }
   return value;
 }
+
+#ifdef __CUDA_ARCH__
+/// 1 / sqrt(x), both steps correctly rounded. The compiler's own takes two branches and 100 instructions of code.
+__device__ __forceinline__ float inverse_root(float x) {
+  const bool tiny = x < 0x1p-100F;
+  if (tiny) x *= 0x1p100F;
+  float estimate;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  const float root = x * estimate;
+  const float inverse = inverse_scale(fmaf(fmaf(-root, root, x), 0.5F * estimate, root));
+  // The estimate is exact for zero and infinity, whose roots come out as NaN.
+  return std::isnan(root) ? estimate : inverse * (tiny ? 0x1p50F : 1);
+}
+#endif
 
 /// Rotary angles: per position, the cosine and sine of each pair.
 struct RopeTable {
@@ -256,21 +273,28 @@ struct Row {
   template <bool Exact>
   CSAKIT_HD float norm_factor(int count, float eps) const {
     float sum = tree_sum(v);
-    CSAKIT_UNROLL
-    for (int distance = 1; distance < lesser(int{kLanes}, 32); distance *= 2) sum += partner_value(sum, distance);
+    if constexpr (kLanes <= 32) {
+      CSAKIT_UNROLL
+      for (int distance = 1; distance < kLanes; distance *= 2) sum += partner_value(sum, distance);
+    } else {
 #ifdef __CUDA_ARCH__
-    if constexpr (kLanes > 32) {
-      __shared__ __align__(16) float warp_sums[kLanes / 32];  // So such a kernel may take only one norm.
-      if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
+      // A block's row is a matter of latency, so each round of shuffles takes two levels of the tree.
+      CSAKIT_UNROLL
+      for (int step = 1; step < 16; step *= 4) {
+        sum = (sum + partner_value(sum, step)) + (partner_value(sum, 2 * step) + partner_value(sum, 3 * step));
+      }
+      __shared__ __align__(16) float sums[16][kLanes / 16];  // So such a kernel may take only one norm.
+      sums[threadIdx.x % 16][threadIdx.x / 16] = sum;
       __syncthreads();
-      sum = tree_sum(warp_sums);
-    }
+      sum = tree_sum(sums[0]);
 #endif
+    }
     const float mean = sum / static_cast<float>(count) + eps;
 #ifdef __CUDA_ARCH__
-    if constexpr (!Exact) return rsqrtf(mean);
-#endif
+    return Exact ? inverse_root(mean) : rsqrtf(mean);
+#else
     return 1.0F / sqrtf(mean);
+#endif
   }
 
   /// RMSNorm with a weight.
@@ -302,8 +326,15 @@ struct Row {
 
   /// Turns the adjacent pairs of the last 64 channels.
   CSAKIT_HD void rotate(const Angles& angles) {
-    if (first + N <= Width - kRopeWidth) return;
-    turn_pairs<Angles::kCount>(v + (N - Angles::kCount), angles.v);
+    const bool turns = first + N > Width - kRopeWidth;
+    if constexpr (N == 4) {  // Quicker than a branch.
+      float turned[] = {v[0], v[1], v[2], v[3]};
+      turn_pairs<N>(turned, angles.v);
+      CSAKIT_UNROLL
+      for (int i = 0; i < N; ++i) v[i] = turns ? turned[i] : v[i];
+    } else if (turns) {
+      turn_pairs<Angles::kCount>(v + (N - Angles::kCount), angles.v);
+    }
   }
 
   /// The orthonormal transform in natural order: stages at distances 1, 2, 4 and so on, then one scaling.

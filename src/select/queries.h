@@ -55,16 +55,11 @@ struct Queries {
   template <Format F, int N, class Meanwhile = Nothing>
   CSAKIT_HD QueryHead<F, N> prepare(int64_t token, int index, int lane = 0, const Meanwhile& meanwhile = {}) const {
     const int64_t position = positions[token];
-    const RawHead<N> loaded = load_raw<N>(token, index, lane);
+    const RawHead<N> loaded{PackedFloats<N>::load(values.row(token, index), values.dtype, lane * N),
+                            PackedFloats<1>::load(weights.row(token), weights.dtype, index)};
     const auto angles = Row<kIndexWidth, N>::load_angles(rope.at(position), lane);
     meanwhile();
     return finish<F>(loaded, angles, lane);
-  }
-
-  template <int N>
-  CSAKIT_HD RawHead<N> load_raw(int64_t token, int index, int lane) const {
-    return {PackedFloats<N>::load(values.row(token, index), values.dtype, lane * N),
-            PackedFloats<1>::load(weights.row(token), weights.dtype, index)};
   }
 
   template <Format F, int N>
@@ -96,12 +91,15 @@ struct PrepareParams {
     const TokenAngles<Row<kIndexWidth, N>> angles(queries.rope, queries.positions, token, lane);
     uint8_t* codes_out = codes.row(token, index) + lane * IndexCodes<F, N>::kBytes;
     float* weight_out = head_weights.row<float>(token) + index;
-    wait(queries.values.row(token, index), queries.weights.row(token), codes_out, weight_out);
-    const RawHead<N> loaded = queries.load_raw<N>(token, index, lane);
+    const uint8_t* values = queries.values.row(token, index) + lane * N * size_of(queries.values.dtype);
+    const uint8_t* weight = queries.weights.row(token) + index * size_of(queries.weights.dtype);
+    wait(values, weight, angles.guessed(), codes_out, weight_out);
+    const RawHead<N> loaded{PackedFloats<N>::load(values, queries.values.dtype, 0),
+                            PackedFloats<1>::load(weight, queries.weights.dtype, 0)};
     const QueryHead<F, N> head = queries.finish<F>(loaded, angles.load(), lane);
     if (!store) return;
     head.codes.words.store_aligned(codes_out);
-    if (lane != 0) return;
+    // All lanes store these, which saves a branch.
     if constexpr (F == Format::kFp4) code_scales.row<uint32_t>(token)[index] = head.codes.scale;
     *weight_out = head.weight;
   }

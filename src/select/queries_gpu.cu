@@ -2,7 +2,6 @@
 // Traffic: 256 B read and 68 to 260 B written per bf16 head; bound by memory, or by latency for few tokens.
 // Threads: eight lanes per head, which takes the fewest shuffles, or more for a shorter chain while SMs are idle.
 #include "cuda/items.cuh"
-#include "cuda/settle.cuh"
 #include "cuda/usual.cuh"
 #include "select/queries.h"
 
@@ -21,24 +20,8 @@ struct UsualQueries {
 
 template <Format F, int Lanes, class Usual>
 __global__ void __launch_bounds__(kThreads) prepare_queries_kernel(const __grid_constant__ PrepareParams given) {
-  PrepareParams params = assuming<Usual>(given);
-  Item head = Items<kThreads, Lanes>::mine(params.tokens, params.queries.heads);
-  if constexpr (Lanes > 8) {
-    // Moves each array to this head, so that only the lane's offset is left to add after the wait.
-    Queries& queries = params.queries;
-    queries.values.data = queries.values.row(head.row, head.column);
-    queries.weights.data = queries.weights.row(head.row) + head.column * size_of(queries.weights.dtype);
-    queries.positions = starting_at(queries.positions, head.row);
-    params.codes.data = params.codes.row(head.row, head.column);
-    params.head_weights.data = params.head_weights.row(head.row) + head.column * sizeof(float);
-    settle(queries.weights.data, params.codes.data, params.head_weights.data, queries.weight_scale);
-    settle(queries.rope.rows.data, queries.rope.rows.stride, queries.rope.positions);
-    if constexpr (F == Format::kFp4) {
-      params.code_scales.data = params.code_scales.row(head.row) + head.column * sizeof(uint32_t);
-      settle(params.code_scales.data);
-    }
-    head = {0, 0, settled_lane<Lanes>(), head.real};
-  }
+  const PrepareParams params = assuming<Usual>(given);
+  const Item head = Items<kThreads, Lanes>::mine(params.tokens, params.queries.heads);
   params.prepare_head<F, kIndexWidth / Lanes>(head.row, head.column, head.lane, head.real, FollowPrevious{});
 }
 
@@ -56,9 +39,7 @@ void launch<kTarget>(const PrepareParams& params, const Context& context) {
     if (!is_usual<UsualQueries>(params)) return launch_with<F, 8, AnyOptions>(params, context);
     const int64_t heads = params.tokens * params.queries.heads;
     if (heads <= kFewHeads) return launch_with<F, 32, UsualQueries>(params, context);
-    if constexpr (F == Format::kFp4) {
-      if (heads <= 2 * kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
-    }
+    if (heads <= 2 * kFewHeads) return launch_with<F, 16, UsualQueries>(params, context);
     launch_with<F, 8, UsualQueries>(params, context);
   });
 }

@@ -32,7 +32,7 @@ struct StoreParams {
     if (rotates) token_angles = {rope, positions, token, lane};
     const uint8_t* source = rows.row(token) + lane * N * size_of(rows.dtype);
     const uint8_t* factors = normalizes ? weight.data + lane * N * size_of(weight.dtype) : source;
-    wait(source, factors);
+    wait(source, factors, rotates ? static_cast<const void*>(token_angles.guessed()) : source);
     const auto packed = EarlyFloats<N>::load(source, rows.dtype, 0);
     const int64_t location = locations.unbranched(token);
     EarlyFloats<N> packed_weight{};
