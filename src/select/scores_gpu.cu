@@ -330,12 +330,20 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
   if (block_index() == 0 && thread_index() == 0) wait_for_previous();
 }
 
+/// The most rows that share one read of their keys. A call too small to fill the GPU does better to spread out.
+int most_sharing(const ScoreParams& params, const Context& context) {
+  constexpr int64_t kScoresForSharing = 512;  // On each multiprocessor, for each row of a bundle.
+  const int64_t filled = int64_t{params.rows} * params.extents.max_length / kScoresForSharing / multiprocessors(context);
+  const int largest = kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2;
+  return static_cast<int>(
+      clamped<int64_t>(filled, 1, lesser(largest, lesser(params.rows, params.extents.rows_per_request))));
+}
+
 template <Format F, int Heads, int Turn = 1>
 void launch_scores(const ScoreParams& params, const Context& context) {
   using Kernel = Scorer<F, Heads, Turn>;
   static_assert(Kernel::shared_bytes(1) <= kSharedBytes);
-  int bundle_rows = lesser(kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2,
-                           lesser(params.rows, params.extents.rows_per_request));
+  int bundle_rows = most_sharing(params, context);
   while (Kernel::shared_bytes(bundle_rows) > kSharedBytes) --bundle_rows;
   const int64_t most_steps = int64_t{params.rows} * ceil_div(params.extents.max_length, Kernel::kStepKeys);
   // Beside the compressor, a few rows' top-k blocks get multiprocessors of their own, to start on in advance.
@@ -371,7 +379,7 @@ void launch<kTarget>(const ScoreParams& params, const Context& context) {
   with_format(params.queries.format, [&]<Format F>() {
     if (params.queries.heads <= 32) return launch_scores<F, 32>(params, context);
     if constexpr (kHopper && F != Format::kBf16) {
-      if (lesser(params.rows, params.extents.rows_per_request) > 1) return launch_scores<F, 64, 2>(params, context);
+      if (most_sharing(params, context) > 1) return launch_scores<F, 64, 2>(params, context);
     }
     launch_scores<F, 64>(params, context);
   });
