@@ -22,6 +22,8 @@ class EntryWriter {
     location_ = params.locations[window.last_row];
   }
 
+  CSAKIT_HD void store_nothing() { lane_ += Entry::kLanes; }
+
   CSAKIT_HD void write(int event, Entry entry) const {
     const bool owner = lane_ < Entry::kLanes;
     if (branch_.pooled && owner) store_floats<N>(branch_.pooled.row(event), branch_.pooled.dtype, entry.first, entry.v);

@@ -58,10 +58,12 @@ CSAKIT_DEVICE void finish_by_guess(FinishParams params, int event, int lane, boo
     call.rope = {Rows{rope.rows.row(clamped<int64_t>(window.seq_len - call.plan.ratio, 0, rope.positions - 1))}, 1};
     call.locations = starting_at(locations, window.last_row);
     call.locations.stride = 0;
-    FollowPrevious{}(source, call.rope.rows.data, call.locations.data, branch.norm_weight);
+    FollowPrevious{}(source, call.rope.at(0) + Entry::first_angle(lane), call.locations.data,
+                     static_cast<const float*>(branch.norm_weight) + lane % Entry::kLanes * N);
     const uint64_t actual = *place;
     const auto packed = PackedFloats<N>::load(source, DType::kF32, 0);
-    const EntryWriter<Width, N> writer(call, branch, window, lane + (real && window ? 0 : Entry::kLanes));
+    EntryWriter<Width, N> writer(call, branch, window, lane);
+    if (!real || !window) writer.store_nothing();
     __syncwarp();  // The loads stay ahead of the comparison.
     if (__all_sync(kWholeWarp, actual == guess) != 0) {
       Entry entry;

@@ -192,17 +192,19 @@ CSAKIT_HD void store_entry(const Cache& cache, int64_t location, const Row<kEntr
     store_floats<N>(data, DType::kBf16, row.first, row.v);
     return;
   }
+  uint8_t* scales = cache.scales(page, cache.entry_of(location));
   CSAKIT_UNROLL
   for (int offset = 0; offset < N; offset += kSpan) {
-    const uint32_t exponent = e4m3_exponent(row.template group_amax<kEntryGroup>(offset));
     const int channel = row.first + offset;
-    if (channel < kCoded) {
-      // All of a group's lanes store its scale, which saves a branch.
-      cache.scales(page, cache.entry_of(location))[static_cast<uint32_t>(channel) / kEntryGroup] =
-          static_cast<uint8_t>(exponent);
-      e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(data + channel);
+    const bool coded = channel < kCoded;
+    uint8_t* target = data + (coded ? channel : 2 * channel - kCoded);
+    uint8_t* scale = scales + static_cast<uint32_t>(channel) / kEntryGroup;
+    const uint32_t exponent = e4m3_exponent(row.template group_amax<kEntryGroup>(offset));
+    if (coded) {
+      *scale = static_cast<uint8_t>(exponent);  // By all of the group's lanes, which saves a branch.
+      e4m3_codes<kSpan>(row.v + offset, power_of_two(254 - exponent)).store(target);
     } else {
-      store_floats<kSpan>(data + kCoded, DType::kBf16, channel - kCoded, row.v + offset);
+      store_floats<kSpan>(target, DType::kBf16, 0, row.v + offset);
     }
   }
 }

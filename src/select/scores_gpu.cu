@@ -333,7 +333,8 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
 /// The most rows that share one read of their keys. A call too small to fill the GPU does better to spread out.
 int most_sharing(const ScoreParams& params, const Context& context) {
   constexpr int64_t kScoresForSharing = 512;  // On each multiprocessor, for each row of a bundle.
-  const int64_t filled = int64_t{params.rows} * params.extents.max_length / kScoresForSharing / multiprocessors(context);
+  const int64_t filled =
+      int64_t{params.rows} * params.extents.max_length / kScoresForSharing / multiprocessors(context);
   const int largest = kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2;
   return static_cast<int>(
       clamped<int64_t>(filled, 1, lesser(largest, lesser(params.rows, params.extents.rows_per_request))));

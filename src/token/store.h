@@ -36,12 +36,14 @@ struct StoreParams {
     const auto packed = EarlyFloats<N>::load(source, rows.dtype, 0);
     const int64_t location = locations.unbranched(token);
     EarlyFloats<N> packed_weight{};
-    typename Entry::Angles angles;
+    typename TokenAngles<Entry>::Unchecked angles;
     if (normalizes) packed_weight = EarlyFloats<N>::load(factors, weight.dtype, 0);
+    if (rotates) angles = token_angles.ask();
 #ifdef __CUDA_ARCH__
     __syncwarp();  // Or the row would be loaded only once the location had arrived and been checked.
 #endif
-    if (rotates) angles = token_angles.load();
+    // All lanes of a warp agree on this. The branch also keeps a GPU's loads ahead of the norm.
+    if (Entry::kLanes >= 32 && !cache.holds(location)) return;
 
     Entry entry;
     entry.first = lane * N;
@@ -51,7 +53,7 @@ struct StoreParams {
       packed_weight.unpack(weights.v);
       entry.template normalize<false>(weights, eps);
     }
-    if (rotates) entry.rotate(angles);
+    if (rotates) entry.rotate(token_angles.check(angles));
     store_entry(cache, real ? location : -1, entry);
   }
 };
