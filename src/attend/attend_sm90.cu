@@ -26,6 +26,7 @@ CSAKIT_DEVICE void follow(const AttendParams& params, const HeadMaps& maps, Shar
     float factors[2];
     for (bool first = true, last = false; !last; first = false, ++tile) {
       finder.find_through(tile + kRing - 1);
+      if (first) shared.multiplied.wait(tile);  // Some thread must wait for each phase of a barrier.
       shared.weighed.wait(tile);
       last = __any_sync(kWholeWarp, shared.listed(tile).summary.place == Place::kLast);
       const Shared::Weights& handed = shared.weights[tile % 2];
@@ -87,7 +88,8 @@ CUtensorMap head_map(const Rows& rows, const AttendParams& params, uint32_t box_
 
 }  // namespace
 
-void launch_wide_attention(const AttendParams& params, const Context& context) {
+template <>
+void launch_wide_attention<kTarget>(const AttendParams& params, const Context& context) {
   constexpr int kBytes = kTileAlignment + sizeof(Shared);
   static_assert(kBytes <= kSharedBytes);
   const auto kernel =

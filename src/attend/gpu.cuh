@@ -6,12 +6,14 @@
 
 namespace csakit {
 
-/// The kernel of attend_sm90.cu, for blocks of 64 heads.
+/// The kernel of attend_sm80.cu or attend_sm90.cu, for blocks of 64 heads.
+template <Backend B>
 void launch_wide_attention(const AttendParams& params, const Context& context);
 
 namespace {
 
 constexpr int kWideHeads = 64;
+constexpr int kNarrowHeads = 16;
 constexpr int kWideTile = 64;
 constexpr int kNarrowTile = 32;
 constexpr int kGroups = kEntryWidth / kEntryGroup;
@@ -41,10 +43,16 @@ struct Task : ListShare {
   }
 };
 
+CSAKIT_DEVICE int quad() { return static_cast<int>(threadIdx.x % 32 / 4); }
+CSAKIT_DEVICE int quarter() { return static_cast<int>(threadIdx.x % 4); }
+
+/// Whether the call's kernel is that of attend_sm90.cu.
+CSAKIT_HD bool on_wgmma(const AttendParams& params) { return kHopper && params.block_heads == kWideHeads; }
+
 /// A split's sums lie in pieces of four, in the order that lets a kernel store whole sectors. This is the channel of
 /// the first or second pair of a piece.
-CSAKIT_DEVICE int channel_of_partial(int block_heads, int piece, int pair) {
-  if (block_heads == kWideHeads) return piece / 4 * 16 + pair * 8 + piece % 4 * 2;
+CSAKIT_DEVICE int channel_of_partial(const AttendParams& params, int piece, int pair) {
+  if (on_wgmma(params)) return piece / 4 * 16 + pair * 8 + piece % 4 * 2;
   return piece / 16 * kEntryGroup + piece % 4 * 16 + piece / 4 % 4 * 4 + pair * 2;
 }
 

@@ -17,8 +17,8 @@ template <int Batch>
 __global__ void __launch_bounds__(kMergeThreads, 64 / Batch) merge_kernel(const __grid_constant__ AttendParams params) {
   const int token = block_index();
   const int head = static_cast<int>(blockIdx.y);
-  const int channels[2] = {channel_of_partial(params.block_heads, thread_index(), 0),
-                           channel_of_partial(params.block_heads, thread_index(), 1)};
+  const int channels[2] = {channel_of_partial(params, thread_index(), 0),
+                           channel_of_partial(params, thread_index(), 1)};
   // The kernel before has itself waited, so the call's arguments and the spans can be read at once.
   release_next();
   const Partials& partials = params.partials;

@@ -14,14 +14,12 @@ namespace {
 constexpr int kMaxSplits = 32;
 constexpr int kMostSharingTokens = 256;
 
-CSAKIT_HD int tile_slots(const AttendParams& params) {
-  return params.block_heads == kWideHeads ? kWideTile : kNarrowTile;
-}
+CSAKIT_HD int tile_slots(const AttendParams& params) { return on_wgmma(params) ? kWideTile : kNarrowTile; }
 
 /// Among how many blocks to divide a token's tiles, if there is room for that many.
 CSAKIT_HD int splits_for(const AttendParams& params, int tiles, int room) {
   // Halving a wide block's short list saves less than merging its sums costs.
-  if (params.block_heads == kWideHeads && params.heads > 32 && room < 3 && tiles < 16) return 1;
+  if (on_wgmma(params) && params.heads > 32 && room < 3 && tiles < 16) return 1;
   const int tiles_each = greater(ceil_div(tiles, clamped(room, 1, kMaxSplits)), 2);
   return greater(ceil_div(tiles, tiles_each), 1);
 }

@@ -26,9 +26,9 @@ class Progress {
     for (uint64_t& barrier : barriers_) Barrier::init(&barrier, threads);
   }
   CSAKIT_DEVICE void arrive(uint32_t number) { Barrier::arrive(&barriers_[number % kRing]); }
-  /// Counts only once the thread's copies have landed.
+  /// Counts twice: at once, and when the thread's copies have landed.
   CSAKIT_DEVICE void arrive_with_copies(uint32_t number) {
-    cutlass::arch::cpasync_barrier_arrive(&barriers_[number % kRing]);
+    cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_[number % kRing]);
     arrive(number);
   }
   /// Returns the barrier to which the copy engine must report that many bytes.
@@ -75,10 +75,10 @@ struct Shared {
   CSAKIT_DEVICE Listed& listed(uint32_t tile) { return lists[tile % (2 * kRing)]; }
 
   CSAKIT_DEVICE void init() {
-    for (Progress* each : {&found, filled, filled + 1, emptied, emptied + 1, &multiplied, &weighed, &queries_rotated,
-                           &queries_measured}) {
+    for (Progress* each : {&found, emptied, emptied + 1, &multiplied, &weighed, &queries_rotated, &queries_measured}) {
       each->init(kTeam);
     }
+    for (Progress& half : filled) half.init(2 * kTeam);
     queries_copied.init(1);
   }
 };
@@ -86,7 +86,6 @@ struct Shared {
 CSAKIT_DEVICE int team_thread() { return static_cast<int>(threadIdx.x % kTeam); }
 /// A thread has the rows `team_row()` and `team_row() + 8` of the 64, be they heads or entries.
 CSAKIT_DEVICE int team_row() { return static_cast<int>(threadIdx.x % kTeam / 32 * 16 + threadIdx.x % 32 / 4); }
-CSAKIT_DEVICE int quarter() { return static_cast<int>(threadIdx.x % 4); }
 
 /// The piece of a line that a lane of a quad takes first or second. Neighbouring quads start in different halves of
 /// the banks.

@@ -94,11 +94,7 @@ class CodedRows {
     } else {
       decode<Half, false>(tiles, held);
     }
-    if constexpr (Half == 1) {
-      shared.filled[Half].arrive_with_copies(tile);
-    } else {
-      shared.filled[Half].arrive(tile);
-    }
+    shared.filled[Half].arrive_with_copies(tile);
   }
 
  private:

@@ -52,7 +52,9 @@ def test_room_to_decode_the_caches_changes_no_byte(cuda, tokens, heads, k):
 @pytest.mark.parametrize(("tokens", "heads"), [sanitized(20, 64), (40, 128), (100, 8), (200, 64)])
 def test_a_few_long_lists_among_short_ones(device, tokens, heads):
     lengths = [0, 9000, 700, -1, 64, *torch.randint(100, (tokens - 6,)).tolist(), 2500]
-    usual("fp8", heads, lengths, k=8192, **FOLDED).check(device, [*range(6), tokens - 2, tokens - 1])
+    case = usual("fp8", heads, lengths, k=8192, **FOLDED)
+    roomy = case.check(device, [*range(6), tokens - 2, tokens - 1])[0]
+    expect_same(csakit.sparse_attention(**case.arguments(device)), roomy, "output with a workspace of its own")
 
 
 @pytest.mark.parametrize("tokens", [sanitized(270), 700])
