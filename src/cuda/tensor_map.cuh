@@ -25,11 +25,20 @@ CUtensorMap swizzled_map(void* data, const std::array<cuuint64_t, Dims>& sizes,
   std::array<cuuint32_t, Dims> steps;
   steps.fill(1);
   CUtensorMap map;
-  if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, Dims, data, sizes.data(), strides.data(), box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    throw ValueError("csakit: the GPU's copy engine cannot read a matrix with these strides");
-  }
+  const auto fill = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, Dims, data, sizes.data(), strides.data(), box.data(),
+                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  };
+  if (fill()) return map;
+  // The driver wants a context, which a thread that has not used CUDA lacks.
+  cudaPointerAttributes memory;
+  check_cuda(cudaPointerGetAttributes(&memory, data));
+  Context owner;
+  owner.device.cuda = memory.device;
+  const DeviceScope scope(owner);
+  check_cuda(cudaSetDevice(memory.device));
+  if (!fill()) throw ValueError("csakit: the GPU's copy engine cannot read a matrix with these strides");
   return map;
 }
 
