@@ -78,7 +78,7 @@ class BlockSelect {
   }
 
   /// Stores `name(index)` of each of the block's picks at its place among the team's, and narrows the range to the
-  /// picks'. Barriers go before and after.
+  /// picks'. They may overwrite the scores. Barriers go before and after.
   CSAKIT_DEVICE void select(const Scores& scores, int k, ScoreRange& range, int32_t* picks, const auto& name) {
     if (thread_index() < kPairwise) rivals_[thread_index()] = 0;
     if (thread_index() == 0) rival_count_ = 0;

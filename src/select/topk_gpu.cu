@@ -37,24 +37,25 @@ CSAKIT_DEVICE T& shared_object() {
   return *reinterpret_cast<T*>(bytes);
 }
 
-/// Dynamic shared memory has the scores, two lists of k picks, and room for pages.
+/// Dynamic shared memory has the scores, a list of k picks, and room for pages.
 template <int Threads>
-CSAKIT_DEVICE int32_t* lists_of() {
+CSAKIT_DEVICE int32_t* list_of() {
   return reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity;
 }
 
-/// Returns the picks, which a row of k scores or fewer does not have. Levels take turns with two lists.
+/// Returns the picks, which a row of k scores or fewer does not have.
 template <int Threads, class T, class Blocks>
 CSAKIT_DEVICE const int32_t* select_levels(const RowPlan<T>& plan, int k, bool aligned,
                                            BlockSelect<Threads, Blocks>& selector) {
   auto* const array = reinterpret_cast<float4*>(dynamic_shared());
-  int32_t* const lists = lists_of<Threads>();
-  int32_t* picks = lists;
+  int32_t* const list = list_of<Threads>();
+  int32_t* picks = list;
   const LevelPlan<T>* next = plan.levels;
   LevelPlan<T> now = *next;
   if (plan.output.length <= k) return picks;
   Level level{&plan.root, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements};
-  for (ScoreRange range;; picks = picks == lists ? lists + k : lists) {
+  // The list holds a later level's parents, so its picks take the place of its scores.
+  for (ScoreRange range;; picks = reinterpret_cast<int32_t*>(array)) {
     __builtin_assume(__isGlobal(now.data));
     const QuadRow<T> source{now.data, now.length, aligned || now.whole};
     const ScoreArray<Threads> candidates(array, Blocks::kAlone ? level.spans() : 1 << now.parent_bits);
@@ -62,7 +63,7 @@ CSAKIT_DEVICE const int32_t* select_levels(const RowPlan<T>& plan, int k, bool a
     CSAKIT_UNROLL
     for (int turn = 0; turn < kStagedPages; ++turn) {
       const int i = thread_index() + turn * Threads;
-      if (next == plan.levels && i < plan.staged_count) copy_async<4>(lists + 2 * k + i, plan.staged_from + i, true);
+      if (next == plan.levels && i < plan.staged_count) copy_async<4>(list + k + i, plan.staged_from + i, true);
     }
     if (range.known) {
       __syncthreads();
@@ -73,10 +74,14 @@ CSAKIT_DEVICE const int32_t* select_levels(const RowPlan<T>& plan, int k, bool a
     drain_copies();
     __syncthreads();
     if (!Blocks::kAlone || now.last) return picks;
+    if (picks != list) {
+      Team{thread_index(), Threads}.share(k, [&](int i) { list[i] = picks[i]; });
+      __syncthreads();
+    }
     now = *++next;
     // Only the last parent can be cut short.
-    const int in_last = lesser(now.length - (picks[k - 1] << now.parent_bits), 1 << now.parent_bits);
-    level = {picks, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last};
+    const int in_last = lesser(now.length - (list[k - 1] << now.parent_bits), 1 << now.parent_bits);
+    level = {list, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last};
   }
 }
 
@@ -117,7 +122,7 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
     if (thread_index() == 0) {
       if (Blocks::rank() != 0) guess = Blocks::in_block(guess, 0);
       plan.make(params, row, guess, ScoreArray<Threads>::kCapacity, Blocks::rank(), Blocks::blocks());
-      plan.stage_pages(lists_of<Threads>() + 2 * params.k, kStagedPages * Threads, params.pool);
+      plan.stage_pages(list_of<Threads>() + params.k, kStagedPages * Threads, params.pool);
     }
     Blocks::barrier();
     follow_previous();
@@ -147,11 +152,14 @@ bool allow_cluster(void (*kernel)(Args...), const Grid& grid, const Context& con
 template <int Threads, class T, class Usual, class Blocks = OneBlock>
 bool launch_topk(const TopkParams& params, const Context& context, int blocks = 1) {
   static_assert(ScoreArray<512>::kCapacity >= 4 * kMaxTopk);
+  static_assert(4 * (ScoreArray<Threads>::kCapacity + kMaxTopk + kStagedPages * Threads) + sizeof(RowPlan<T>) +
+                    sizeof(Guess) + sizeof(BlockSelect<Threads, OneBlock>) <=
+                kSharedBytes);
   constexpr int kHalfMultiprocessor = 110 << 10;  // With the static memory.
   const auto kernel = topk_kernel<Threads, T, Usual, Blocks>;
   Grid grid{.blocks = int64_t{params.rows} * blocks,
             .threads = Threads,
-            .shared_bytes = 4 * (ScoreArray<Threads>::kCapacity + 2 * params.k + kStagedPages * Threads),
+            .shared_bytes = 4 * (ScoreArray<Threads>::kCapacity + params.k + kStagedPages * Threads),
             .cluster = blocks};
   // Single blocks that start early all go to the first multiprocessor with room, unless each takes most of it.
   if (kHopper && blocks == 1 && params.rows > 1 && params.rows <= multiprocessors(context)) {
