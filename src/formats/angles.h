@@ -26,25 +26,6 @@ class TokenAngles {
     return rope_.rows.row<float>(lesser(guess_, last)) + Part::first_angle(lane_);
   }
 
-  /// `load` in two steps, for a kernel that has other work to do between them.
-  struct Unchecked {
-    Angles angles;
-    int64_t position;
-  };
-
-  CSAKIT_HD Unchecked ask() const {
-#ifdef __CUDA_ARCH__
-    return {load_in_place(guessed()), positions_.unbranched(token_)};
-#else
-    return {load(), guess_};
-#endif
-  }
-
-  CSAKIT_HD Angles check(Unchecked asked) const {
-    if (asked.position != guess_) asked.angles = Part::load_angles(rope_.at(asked.position), lane_);
-    return asked.angles;
-  }
-
   /// Waits for the position, so a kernel's other loads should come first.
   CSAKIT_HD Angles load() const {
 #ifdef __CUDA_ARCH__

@@ -32,29 +32,32 @@ struct StoreParams {
     if (rotates) token_angles = {rope, positions, token, lane};
     const uint8_t* source = rows.row(token) + lane * N * size_of(rows.dtype);
     const uint8_t* factors = normalizes ? weight.data + lane * N * size_of(weight.dtype) : source;
-    wait(source, factors, rotates ? static_cast<const void*>(token_angles.guessed()) : source);
+    wait(source, factors);
     const auto packed = EarlyFloats<N>::load(source, rows.dtype, 0);
     const int64_t location = locations.unbranched(token);
     EarlyFloats<N> packed_weight{};
-    typename TokenAngles<Entry>::Unchecked angles;
+    typename Entry::Angles angles;
     if (normalizes) packed_weight = EarlyFloats<N>::load(factors, weight.dtype, 0);
-    if (rotates) angles = token_angles.ask();
 #ifdef __CUDA_ARCH__
     __syncwarp();  // Or the row would be loaded only once the location had arrived and been checked.
 #endif
-    // All lanes of a warp agree on this. The branch also keeps a GPU's loads ahead of the norm.
-    if (Entry::kLanes >= 32 && !cache.holds(location)) return;
+    if (rotates) angles = token_angles.load();
+    store_entry(cache, real ? location : -1, entry_of<Width, N>(packed, packed_weight, angles, lane));
+  }
 
-    Entry entry;
+  template <int Width, int N>
+  CSAKIT_HD Row<Width, N> entry_of(const EarlyFloats<N>& packed, const EarlyFloats<N>& packed_weight,
+                                   const typename Row<Width, N>::Angles& angles, int lane) const {
+    Row<Width, N> entry;
     entry.first = lane * N;
     packed.unpack(entry.v);
     if (normalizes) {
-      Entry weights;
+      Row<Width, N> weights;
       packed_weight.unpack(weights.v);
       entry.template normalize<false>(weights, eps);
     }
-    if (rotates) entry.rotate(token_angles.check(angles));
-    store_entry(cache, real ? location : -1, entry);
+    if (rotates) entry.rotate(angles);
+    return entry;
   }
 };
 

@@ -24,22 +24,50 @@ struct UsualStore {
   }
 };
 
+/// `StoreParams::store` of a block's token, with no addressing left for after the wait. The position and the location
+/// are nearly always older than the kernel ahead, so they are read before the wait, as a guess, and again with the row.
+template <int N>
+CSAKIT_DEVICE void store_by_guess(StoreParams params) {
+  using Entry = Row<kEntryWidth, N>;
+  const int lane = static_cast<int>(threadIdx.x % Entry::kLanes);
+  const uint8_t* source = params.rows.row(blockIdx.x) + lane * N * size_of(params.rows.dtype);
+  const uint8_t* factors = params.weight.data + lane * N * size_of(params.weight.dtype);
+  int64_t position = params.positions.unbranched(blockIdx.x);
+  int64_t location = params.locations.unbranched(blockIdx.x);
+  settle(params.eps);
+#pragma unroll 1
+  for (;;) {
+    // A cache of that one entry, or of none.
+    Cache one = params.cache;
+    const int64_t page = location >> one.page_shift;
+    one.base = params.cache.data(page, one.entry_of(location));
+    one.layout.data_bytes = static_cast<int>(params.cache.scales(page, one.entry_of(location)) - one.base);
+    one.pages = params.cache.holds(location) ? 1 : 0, one.page_shift = 0;
+    const float* table_row = params.rope.at(position);
+    settle(one.base, one.layout.data_bytes);
+    FollowPrevious{params.order}(source, factors, table_row + Entry::first_angle(lane));
+    const auto packed = EarlyFloats<N>::load(source, params.rows.dtype, 0);
+    const auto packed_weight = EarlyFloats<N>::load(factors, params.weight.dtype, 0);
+    const auto angles = Entry::load_angles(table_row, lane);
+    const int64_t guesses[] = {position, location};
+    position = params.positions.unbranched(blockIdx.x);
+    location = params.locations.unbranched(blockIdx.x);
+    __syncwarp();  // The loads stay ahead of the comparison.
+    if (__all_sync(kWholeWarp, position == guesses[0] && location == guesses[1]) != 0) {
+      return store_entry(one, 0, params.entry_of<kEntryWidth, N>(packed, packed_weight, angles, lane));
+    }
+  }
+}
+
 template <int Width, int Lanes, class Usual>
 __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__ StoreParams given) {
-  StoreParams params = assuming<Usual>(given);
-  // The compiler should know when a block has one token, and so one location.
-  const Item token = Lanes == kThreads ? Item{blockIdx.x, 0, settled_lane<kThreads>(), true}
-                                       : Items<kThreads, Lanes>::mine(params.tokens, 1);
-  params.rows.data = params.rows.row(token.row);
-  params.locations = starting_at(params.locations, token.row);
-  params.positions = starting_at(params.positions, token.row);
-  if constexpr (Lanes == kThreads) {
-    Cache& cache = params.cache;
-    settle(params.locations.data, cache.base, cache.page_stride, cache.pages, cache.page_shift);
-    if (params.normalizes) settle(params.eps);
-    if (params.rotates) settle(params.rope.rows.data, params.rope.rows.stride, params.rope.positions);
+  const StoreParams params = assuming<Usual>(given);
+  if (Lanes == kThreads && params.normalizes && params.rotates) {
+    store_by_guess<kEntryWidth / kThreads>(params);
+  } else {
+    const Item token = Items<kThreads, Lanes>::mine(params.tokens, 1);
+    params.store<Width, Width / Lanes>(token.row, token.lane, token.real, FollowPrevious{params.order});
   }
-  params.store<Width, Width / Lanes>(0, token.lane, token.real, FollowPrevious{params.order});
   if (params.order == Order::kBeside && (blockIdx.x | threadIdx.x) == 0) wait_for_previous();
 }
 
@@ -53,7 +81,7 @@ void launch_with(const StoreParams& params, const Context& context) {
 template <Format F, Order O>
 using Window = UsualStore<kEntryWidth, DType::kBf16, true, F, O>;
 
-/// SGLang's types, with which the position and the location are the first loads after the wait.
+/// SGLang's types, with which the position and the location take one load each.
 struct TypedWindow {
   CSAKIT_HD static void fix(auto& params, const auto& fix) {
     Window<Format::kFp8, Order::kAfter>::fix(params, fix);
