@@ -50,7 +50,7 @@ struct Grid {
   int threads = 1;
   int shared_bytes = 0;
   int blocks_y = 1, blocks_z = 1;
-  int cluster = 1, cluster_y = 1;
+  int cluster = 1;
 };
 
 /// On Hopper the kernel may start before the one ahead of it ends, so it must call `wait_for_previous`.
@@ -72,14 +72,14 @@ void launch_kernel(void (*kernel)(Args...), const Grid& grid, const Context& con
   options[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   options[0].val.programmaticStreamSerializationAllowed = 1;
   options[1].id = cudaLaunchAttributeClusterDimension;
-  options[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), static_cast<unsigned>(grid.cluster_y), 1};
+  options[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{
       .gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.blocks_y, grid.blocks_z),
       .blockDim = dim3(grid.threads),
       .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
       .stream = static_cast<cudaStream_t>(context.stream),
       .attrs = options,
-      .numAttrs = kHopper ? 1U + (grid.cluster * grid.cluster_y > 1 ? 1U : 0U) : 0U,
+      .numAttrs = kHopper ? 1U + (grid.cluster > 1 ? 1U : 0U) : 0U,
   };
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
 }

@@ -123,7 +123,6 @@ struct Team {
   int index, size;
 
   CSAKIT_DEVICE static Team block() { return {thread_index(), block_threads()}; }
-  CSAKIT_DEVICE static Team warp() { return {lane_index(), 32}; }
 
   CSAKIT_DEVICE void share(int tasks, const auto& body) const {
 #pragma unroll 1
@@ -136,22 +135,6 @@ template <int Id, int Threads>
 CSAKIT_DEVICE void named_barrier() {
   asm volatile("barrier.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
-
-/// A numbered barrier at which some of `Threads` threads only arrive, to release the others.
-template <int Threads>
-struct Handover {
-  uint32_t id;
-
-  CSAKIT_DEVICE Handover operator[](uint32_t stage) const { return {id + stage}; }
-  CSAKIT_DEVICE void arrive() const {
-    __syncwarp();
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
-  }
-  CSAKIT_DEVICE void wait() const {
-    __syncwarp();
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
-  }
-};
 
 /// The larger value, or NaN if either is.
 CSAKIT_DEVICE float max_or_nan(float a, float b) {
