@@ -28,10 +28,6 @@ struct OneBlock {
   CSAKIT_DEVICE static int rank() { return 0; }
   CSAKIT_DEVICE static int blocks() { return 1; }
   CSAKIT_DEVICE static void barrier() { __syncthreads(); }
-  template <class T>
-  CSAKIT_DEVICE static const T& in_block(const T& mine, int /*rank*/) {
-    return mine;
-  }
 
   CSAKIT_DEVICE void open() {}
   CSAKIT_DEVICE void prepare() {}

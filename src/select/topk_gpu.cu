@@ -118,9 +118,11 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
   for (;;) {
     // A team must agree on its guess.
     if (thread_index() == 0 && Blocks::rank() == 0) guess = Guess::read(params, row);
-    if constexpr (!Blocks::kAlone) Blocks::barrier();
+    if constexpr (!Blocks::kAlone) {
+      Blocks::barrier();
+      if (thread_index() == 0 && Blocks::rank() != 0) guess = Blocks::in_block(guess, 0);
+    }
     if (thread_index() == 0) {
-      if (Blocks::rank() != 0) guess = Blocks::in_block(guess, 0);
       plan.make(params, row, guess, ScoreArray<Threads>::kCapacity, Blocks::rank(), Blocks::blocks());
       plan.stage_pages(list_of<Threads>() + params.k, kStagedPages * Threads, params.pool);
     }
