@@ -77,7 +77,7 @@ class Reader : public description::Visitor<Reader> {
   void scalar(const char* name, T& value) {
     if (next_ == args_.size()) return;
     if constexpr (std::is_enum_v<T>) {
-      value = named<T>(name, args_[next_++].cast<std::string>());
+      value = named<T>(name, args_[next_++].cast<ffi::String>());
     } else {
       value = args_[next_++].cast<T>();
     }
@@ -90,7 +90,8 @@ class Reader : public description::Visitor<Reader> {
 
  private:
   template <class Enum>
-  Enum named(const char* argument, const std::string& word) const {
+  Enum named(const char* argument, const ffi::String& text) const {
+    const std::string_view word(text.data(), text.size());
     constexpr auto kNames = names_of(Enum{});
     const auto found = std::ranges::find(kNames, word);
     if (found != kNames.end()) return static_cast<Enum>(found - kNames.begin());
@@ -182,16 +183,36 @@ Context read_call(Op& op, int threads, ffi::PackedArgs args) {
 template <class Op>
 concept UsesWorkspace = requires(const Op& op, const Context& context) { workspace_bytes(op, context); };
 
+/// Whether the operator keeps counters in its workspace, which must then start as zeros.
+template <class Op>
+concept Counts = std::is_same_v<Op, Compress> || std::is_same_v<Op, DecodeStep>;
+
+/// Bytes from the caller's allocator, if it has lent one and that has them.
+std::optional<ffi::Tensor> borrow(int64_t bytes, Device device) {
+  if (TVMFFIEnvGetDLPackManagedTensorAllocator() == nullptr) return {};
+  const DLDevice place = device.is_cuda() ? DLDevice{kDLCUDA, device.cuda} : DLDevice{kDLCPU, 0};
+  try {
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {bytes}, {kDLUInt, 8, 1}, place);
+  } catch (const ffi::Error&) {
+    return {};  // The caller tries for itself, and so gets its framework's own error.
+  }
+}
+
 /// Takes the thread count, a spare workspace or None, and then the operator's arguments. Returns 0 once the operator
-/// has run. If it wants a workspace and has neither, it does not run, and the result is the bytes that it wants.
+/// has run. If it wants a workspace, has neither and cannot borrow one, it does not run and returns the size.
 template <class Op>
 int64_t call(ffi::PackedArgs args) {
   Op op;
   const Context context = read_call(op, args[0].cast<int>(), args.Slice(2));
+  std::optional<ffi::Tensor> borrowed;
   if constexpr (UsesWorkspace<Op>) {
     Out& workspace = *workspace_of(op);
     if (args[1] != nullptr) workspace = view_of(*args[1].cast<DLTensor*>());
-    if (const int64_t bytes = workspace ? 0 : workspace_bytes(op, context); bytes > 0) return bytes;
+    if (const int64_t bytes = workspace ? 0 : workspace_bytes(op, context); bytes > 0) {
+      if constexpr (!Counts<Op>) borrowed = borrow(bytes, context.device);
+      if (!borrowed) return bytes;
+      workspace = view_of(*borrowed->GetDLTensorPtr());
+    }
   }
   run(op, context);
   return 0;

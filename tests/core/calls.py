@@ -52,7 +52,7 @@ class Call:
                 expect_same(self.arguments[name], wanted, f"{name}, {what}")
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     """Keeps the last csakit call, with its arguments as they were before it."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -191,6 +191,6 @@ every_call = pytest.mark.parametrize("name", CALLS)
 
 def record(name, device):
     call = _MAKERS[name](device)
-    with _Recorder() as recorder:
+    with Recorder() as recorder:
         call()
     return recorder.last

@@ -44,7 +44,8 @@ def test_more_than_65535_tokens_attend(device):
     for heads in [1, 33] if device.type == "cuda" else [1]:
         case = Attention(heads, None, Listed.by_indices("fp8", 5, [5, 0, 3]), sink=None)
         entries, queries = case.lists[1].on(device), case.queries.to(device)
-        arguments = entries.arguments("compressed_") | {"queries": queries, "output": torch.empty_like(queries)}
+        arguments = {f"compressed_{name}": value for name, value in vars(entries).items()}
+        arguments |= {"queries": queries, "output": torch.empty_like(queries)}
         call = Call(torch.ops.csakit.sparse_attention.default, arguments | {"batch_invariant": True})
         check_among_many(call, ["queries", "output", "compressed_indices", "compressed_lengths"])
 

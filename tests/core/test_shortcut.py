@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import csakit
 from csakit.ops import library
+from tests.compress.layer import Layer
+from tests.core.calls import Recorder
 
 MASKED = [[0, 0], [-1, -1], [-1, -1]]
 
@@ -77,3 +79,13 @@ def test_wrong_arguments_are_named():
         library.native.mask_routes(3, None, 1)
     with pytest.raises(RuntimeError, match="'rows'"):
         library.native.mask_routes(ids(), rows=1)
+
+
+@pytest.mark.parametrize("option", ["batch_invariant", "constant_weights"])
+def test_options_that_change_nothing_on_a_cpu_reach_their_own_arguments(option):
+    layer = Layer(torch.device("cpu"), [3], 9)
+    arguments = layer.arguments(layer.begin([2])) | {"batch_invariant": False, "constant_weights": False, option: True}
+    with Recorder() as recorder:
+        csakit.compress(**arguments)
+    passed = recorder.last.arguments
+    assert [name for name in ("online", "batch_invariant", "constant_weights") if passed[name]] == [option]

@@ -50,9 +50,10 @@ def fp8_paged_mqa_logits(
             f"for q of {list(q.shape)}, context_lens must be {list(q.shape[:2])} and block_table have {len(q)} rows, "
             f"but they are {list(context_lens.shape)} and {list(block_table.shape)}"
         )
-    logits = _new_logits(q.flatten(0, 1), max_context_len, "max_context_len")
+    queries = q.flatten(0, 1)
+    logits = _new_logits(queries, max_context_len, "max_context_len")
     native.index_scores(
-        queries=q.flatten(0, 1),
+        queries=queries,
         weights=weights,
         keys=kv_cache.flatten(1),
         lengths=context_lens.flatten(),
@@ -104,4 +105,5 @@ def _new_logits(queries: torch.Tensor, width: int, name: str) -> torch.Tensor:
         raise ValueError(f"{name} must not be negative, but is {width}")
     stride = -(-width // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     # Whole rows are allocated, since SGLang's top-k reads and writes a little past a row's length.
-    return queries.new_empty((len(queries), stride), dtype=torch.float32)[:, :width]
+    logits = queries.new_empty(queries.shape[0], stride, dtype=torch.float32)
+    return logits if width == stride else logits[:, :width]

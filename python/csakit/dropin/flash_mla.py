@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-from csakit.ops.attend import SCALE, Entries
-from csakit.ops.library import native
+from csakit.ops.attend import NO_ENTRIES, SCALE, Entries
+from csakit.ops.library import native, new_like
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _WIDTH = 512
 _ENTRY_BYTES = 584
 _LOG2_E = 1.4426950408889634
+# No norm and no rotations, and an infinite log-sum-exp for a query without entries.
+_FLAGS = False, False, False, True
 
 
 @dataclass
@@ -59,22 +61,16 @@ def flash_mla_with_kvcache(
         raise ValueError(f"q must be [batch, queries, heads, 512] and head_dim_v 512: {list(q.shape)}, {head_dim_v}")
     if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
         raise ValueError("extra_k_cache and extra_indices_in_kvcache must be given together")
-    lists = _paged("k_cache", q, k_cache, indices, topk_length).arguments("window_")
+    batch, drafts, heads, _ = q.shape
+    window, extra = _paged("k_cache", batch, drafts, k_cache, indices, topk_length), NO_ENTRIES
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-        extra = _paged("extra_k_cache", q, extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
-        lists |= extra.arguments("compressed_")
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    native.sparse_attention(
-        q.flatten(0, 1),
-        attn_sink,
-        out.flatten(0, 1),
-        lse.flatten(0, 1),
-        scale=SCALE if softmax_scale is None else softmax_scale,
-        infinite_empty_lse=True,
-        batch_invariant=enable_batch_invariant,
-        **lists,
-    )
-    return out, lse.transpose(1, 2)
+        extra = _paged("extra_k_cache", batch, drafts, extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+    queries = q.flatten(0, 1)
+    out, lse = new_like(queries), q.new_empty(batch * drafts, heads, dtype=torch.float32)
+    scale = SCALE if softmax_scale is None else softmax_scale
+    rest = {"batch_invariant": True} if enable_batch_invariant else {}
+    native.sparse_attention(queries, attn_sink, out, lse, None, scale, *_FLAGS, *window, *extra, **rest)
+    return out.view_as(q), lse.view(batch, drafts, heads).mT
 
 
 def flash_mla_sparse_fwd(
@@ -97,24 +93,25 @@ def flash_mla_sparse_fwd(
         raise ValueError(f"kv must have the shape [rows, 1, 512] and d_v be 512, but they are {list(kv.shape)}, {d_v}")
     if indices.dim() != 3 or indices.shape[1] != 1:
         raise ValueError(f"indices must have the shape [tokens, 1, width], but is {list(indices.shape)}")
-    out = q.new_empty(q.shape)
+    out = new_like(q)
     top, lse = (None if return_log2_lse is False else q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
-    entries = Entries(kv[:, 0], indices[:, 0], topk_length).arguments("compressed_")
-    native.sparse_attention(q, attn_sink, out, lse, top, sm_scale, infinite_empty_lse=True, **entries)
+    entries = Entries(kv[:, 0], indices[:, 0], topk_length).arguments()
+    native.sparse_attention(q, attn_sink, out, lse, top, sm_scale, *_FLAGS, *NO_ENTRIES, *entries)
     if return_log2_lse and top is not None and lse is not None:
         return out, top * _LOG2_E, lse * _LOG2_E
     return out, top, lse
 
 
 def _paged(
-    name: str, q: torch.Tensor, cache: torch.Tensor, indices: torch.Tensor, lengths: torch.Tensor | None
-) -> Entries:
-    if cache.shape[2:] != (1, _ENTRY_BYTES) or cache.element_size() != 1:
-        raise ValueError(f"{name} must be a V4 cache, bytes of [pages, page size, 1, 584], but is {list(cache.shape)}")
-    if indices.shape[:-1] != q.shape[:2]:
-        raise ValueError(f"the indices of {name} must be [{len(q)}, {q.shape[1]}, width], not {list(indices.shape)}")
-    if lengths is not None and q.shape[1] != 1:
-        lengths = lengths.repeat_interleave(q.shape[1])
-    pages, page_size = cache.shape[:2]
+    name: str, batch: int, drafts: int, cache: torch.Tensor, indices: torch.Tensor, lengths: torch.Tensor | None
+) -> tuple[object, ...]:
+    shape = tuple(cache.shape)
+    if shape[2:] != (1, _ENTRY_BYTES) or cache.element_size() != 1:
+        raise ValueError(f"{name} must be a V4 cache, bytes of [pages, page size, 1, 584], but is {list(shape)}")
+    if indices.shape[:-1] != (batch, drafts):
+        raise ValueError(f"the indices of {name} must be [{batch}, {drafts}, width], not {list(indices.shape)}")
+    if lengths is not None and drafts != 1:
+        lengths = lengths.repeat_interleave(drafts)
     codes = cache if cache.dtype == torch.uint8 else cache.view(torch.uint8)
-    return Entries(codes.view(pages, page_size * _ENTRY_BYTES), indices.flatten(0, 1), lengths, page_size=page_size)
+    pages = codes.view(shape[0], shape[1] * _ENTRY_BYTES)
+    return Entries(pages, indices.flatten(0, 1), lengths, page_size=shape[1]).arguments()

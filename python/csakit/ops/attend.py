@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from csakit.ops.formats import Format, as_table
-from csakit.ops.library import native
+from csakit.ops.library import native, new_like
 
 SCALE = 512**-0.5
 
@@ -27,8 +27,11 @@ class Entries:
     format: Format = "fp8"
     page_size: int = 64
 
-    def arguments(self, prefix: str) -> dict[str, object]:
-        return {prefix + name: value for name, value in vars(self).items()}
+    def arguments(self) -> tuple[object, ...]:
+        return self.cache, self.indices, self.lengths, self.page_table, self.page_size, self.last, self.format
+
+
+NO_ENTRIES: tuple[object, ...] = None, None, None, None, 64, 0, "fp8"
 
 
 def sparse_attention(
@@ -59,7 +62,7 @@ def sparse_attention(
     `[tokens, heads]`, receive the log-sum-exp and the largest of the scaled logits, without the sink.
     """
     if out is None:
-        out = queries.new_empty(queries.shape)
+        out = new_like(queries)
     native.sparse_attention(
         queries,
         sink,
@@ -70,13 +73,14 @@ def sparse_attention(
         normalize,
         rotate,
         unrotate,
-        **({} if window is None else window.arguments("window_")),
-        **({} if compressed is None else compressed.arguments("compressed_")),
-        requests=requests,
-        freqs=None if freqs is None else as_table(freqs),
-        positions=positions,
-        workspace=workspace,
-        eps=eps,
-        batch_invariant=batch_invariant,
+        False,
+        *(NO_ENTRIES if window is None else window.arguments()),
+        *(NO_ENTRIES if compressed is None else compressed.arguments()),
+        requests,
+        None if freqs is None else as_table(freqs),
+        positions,
+        workspace,
+        eps,
+        batch_invariant,
     )
     return out

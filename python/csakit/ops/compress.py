@@ -34,6 +34,24 @@ class Branch:
     hadamard: bool = True
     """Whether 128-wide entries are transformed. Queries must match."""
 
+    def arguments(self) -> tuple[object, ...]:
+        return (
+            self.rows,
+            self.wkv,
+            self.wgate,
+            self.ape,
+            self.norm_weight,
+            self.state,
+            self.pooled,
+            self.cache,
+            self.format,
+            self.page_size,
+            self.hadamard,
+        )
+
+
+_NO_BRANCH = (*[None] * 8, "fp8", 64, True)
+
 
 def compress(
     hidden: torch.Tensor | None,
@@ -56,14 +74,8 @@ def compress(
     any batch. `constant_weights` promises that no work still pending on the stream writes `wkv` or `wgate`, so that
     Hopper can read them while the kernel ahead runs.
     """
-    native.compress(
-        **compress_arguments(hidden, plan, main, index, freqs, locations),
-        workspace=workspace,
-        eps=eps,
-        rounding=rounding,
-        batch_invariant=batch_invariant,
-        constant_weights=constant_weights,
-    )
+    options = eps, rounding, batch_invariant, constant_weights
+    native.compress(*compress_arguments(hidden, plan, main, index, freqs, locations, workspace, *options))
 
 
 def compress_arguments(
@@ -73,20 +85,28 @@ def compress_arguments(
     index: Branch | None,
     freqs: torch.Tensor | None,
     locations: torch.Tensor | None,
-) -> dict[str, object]:
-    """What `compress` and `decode_step` both pass to their operators."""
+    workspace: torch.Tensor | None,
+    eps: float,
+    rounding: Rounding,
+    batch_invariant: bool,
+    constant_weights: bool,
+) -> tuple[object, ...]:
+    """The arguments of the compressor's operator, which those of `decode_step` start with."""
     if freqs is not None and plan.longest is not None and len(freqs) < plan.longest:
         raise ValueError(f"freqs has {len(freqs)} positions, but a request has {plan.longest} tokens")
-    arguments: dict[str, object] = {
-        "hidden": hidden,
-        "events": plan.events,
-        "writes": plan.writes,
-        "locations": plan.locations if locations is None else locations,
-        "freqs": None if freqs is None else as_table(freqs),
-        "ratio": plan.ratio,
-        "online": plan.online,
-    }
-    for prefix, branch in (("main_", main), ("index_", index)):
-        if branch is not None:
-            arguments.update({prefix + name: value for name, value in vars(branch).items()})
-    return arguments
+    return (
+        hidden,
+        plan.events,
+        plan.writes,
+        plan.locations if locations is None else locations,
+        None if freqs is None else as_table(freqs),
+        *(_NO_BRANCH if main is None else main.arguments()),
+        *(_NO_BRANCH if index is None else index.arguments()),
+        workspace,
+        plan.ratio,
+        eps,
+        rounding,
+        plan.online,
+        batch_invariant,
+        constant_weights,
+    )

@@ -50,4 +50,6 @@ def new_state(
 
 def as_table(freqs: torch.Tensor) -> torch.Tensor:
     """Rotary angles as float32 `[positions, 64]`. They may be given as complex64 `[positions, 32]` too."""
+    if freqs.dtype == torch.complex64 and freqs.stride()[-1:] == (1,):
+        return freqs.view(torch.float32)
     return torch.view_as_real(freqs).flatten(-2) if freqs.is_complex() else freqs

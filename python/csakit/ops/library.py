@@ -2,6 +2,7 @@
 
 The operators return nothing and declare what they write. Their schemas come from the C++ descriptions. `native`
 has a function for each, which skips torch's dispatcher unless something watches it: that halves a call's host time.
+Keywords cost another 1 to 3 µs, so the calls of a decode step list their arguments in the schema's order.
 """
 
 from collections.abc import Callable
@@ -11,13 +12,18 @@ from types import NoneType, SimpleNamespace
 
 import torch
 import tvm_ffi
+from torch._C import _are_functorch_transforms_active as _transforms
+from torch._C import _is_torch_function_mode_enabled as _function_mode
+from torch._C import _is_tracing as _tracing
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
+from torch._C._autograd import _profiler_enabled as _profiling
+from torch.compiler import is_compiling
 
 Device = torch.device | str | int
 
 _module = tvm_ffi.load_module(str(distribution("csakit").locate_file("csakit/lib/libcsakit_ffi.so")))
 _library = torch.library.Library("csakit", "DEF")
 _COUNTER_BYTES: int = _module.counter_bytes()
-_COUNTING = {"compress", "decode_step"}
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, NoneType, bool, int, float, str})
 _measured: ContextVar[list[int] | None] = ContextVar("csakit_measured", default=None)
 
@@ -47,6 +53,11 @@ def workspace_bytes(calls: Callable[[], object]) -> int:
     return max(sizes)
 
 
+def new_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense output of the same shape. `new_empty` takes twice as long, since it parses the shape."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
 def backend(device: Device = "cpu") -> str:
     """The code path that operators take on a device. The environment variable `CSAKIT_BACKEND` can lower it."""
     return str(_module.chosen_backend(_cuda_ordinal(device)))
@@ -68,20 +79,14 @@ def _cuda_ordinal(device: Device) -> int:
 
 def _is_watched() -> bool:
     """Whether a mode, a transform, the tracer or the profiler expects to see every operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
+    return bool(_dispatch_modes() or _function_mode() or _transforms() or _tracing() or _profiling())
 
 
 def _with_shortcut(operator: "torch._ops.OpOverload", kernel: Callable[..., None]) -> Callable[..., None]:
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
 
     def call(*args: object, **kwargs: object) -> None:
-        if not torch.compiler.is_compiling() and not _is_watched():
+        if not is_compiling() and not _is_watched():
             named = defaults | kwargs if kwargs else defaults
             listed = args + tuple(named.values())[len(args) :] if kwargs else args
             if len(named) == len(defaults) and _PLAIN_TYPES.issuperset(map(type, listed)):
@@ -107,10 +112,7 @@ def _register(schema: str, call: Callable[..., int], measure: Callable[..., int]
             sizes.append(measure(threads, *args))
         elif wanted := call(threads, None, *args):
             device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
-            if name in _COUNTING:
-                call(threads, workspace(wanted, device), *args)
-            else:
-                call(threads, torch.empty(wanted, dtype=torch.uint8, device=device), *args)
+            call(threads, workspace(wanted, device), *args)
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"csakit::{name}", lambda *args, **kwargs: None, lib=_library)

@@ -33,10 +33,11 @@ def hash_route(
     """
     if not 0 <= shared_experts <= MAX_ROUTES:
         raise ValueError(f"hash_route: shared_experts must be between 0 and {MAX_ROUTES}, but is {shared_experts}")
-    shape = (token_ids.numel(), (table.shape[-1] if table.dim() else 0) + shared_experts)
-    routes = Routes(logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32))
-    native.hash_route(logits, token_ids, table, *routes, shared_weight, epsilon)
-    return routes
+    width = (table.shape[-1] if table.dim() else 0) + shared_experts
+    weights = logits.new_empty(token_ids.numel(), width, dtype=torch.float32)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    native.hash_route(logits, token_ids, table, weights, ids, shared_weight, epsilon)
+    return Routes(weights, ids)
 
 
 def mask_routes(ids: torch.Tensor, count: torch.Tensor | int) -> None:
@@ -69,11 +70,13 @@ def swiglu(
         raise ValueError(f"swiglu: input must have 2 or 3 dimensions, but is {list(input.shape)}")
     if out is None:
         dtype = input.dtype if scales is None else torch.float8_e4m3fn
-        out = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=dtype)
+        out = input.new_empty(*input.shape[:-1], input.shape[-1] // 2, dtype=dtype)
     transposed = False
     if scales is not None and scales.dim() > 1 and scales.stride(-1) != 1:
         scales, transposed = scales.mT, True
-    tensors = [tensor if tensor is None or input.dim() == 3 else tensor.unsqueeze(0) for tensor in (input, out, scales)]
+    tensors = input, out, scales
+    if input.dim() == 2:
+        tensors = input[None], out[None], None if scales is None else scales[None]
     activation = limit is not None, limit or 0.0, interleaved
     native.swiglu(*tensors, counts, *activation, group_size, power_of_two, transposed, round_to_bf16)
     return out

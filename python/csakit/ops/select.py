@@ -43,23 +43,12 @@ def prepare_queries(
         raise ValueError(f"prepare_queries: format must be one of {', '.join(_CODES)}, but is {format!r}")
     dtype, width = _CODES[format]
     heads = queries.shape[:2]
-    prepared = Queries(
-        queries.new_empty((*heads, width), dtype=dtype),
-        queries.new_empty(heads, dtype=torch.float32),
-        queries.new_empty(heads, dtype=torch.int32) if format == "fp4" else None,
-    )
-    native.prepare_queries(
-        queries=queries,
-        weights=weights,
-        positions=positions,
-        weight_scale=weight_scale_for(queries, weight_scale),
-        freqs=as_table(freqs),
-        codes=prepared.codes,
-        code_scales=prepared.scales,
-        head_weights=prepared.weights,
-        hadamard=hadamard,
-    )
-    return prepared
+    codes = queries.new_empty(*heads, width, dtype=dtype)
+    head_weights = queries.new_empty(heads, dtype=torch.float32)
+    scales = torch.empty_like(head_weights, dtype=torch.int32) if format == "fp4" else None
+    raw = queries, weights, positions, weight_scale_for(queries, weight_scale)
+    native.prepare_queries(*raw, as_table(freqs), codes, scales, head_weights, hadamard)
+    return Queries(codes, head_weights, scales)
 
 
 def index_scores(
@@ -88,7 +77,7 @@ def index_scores(
             raise ValueError(
                 f"index_scores: max_length and page_size must give between 0 and {MAX_LENGTH} keys, not {max_length}"
             )
-        out = keys.new_empty((lengths.numel(), max_length), dtype=torch.float32)
+        out = keys.new_empty(lengths.numel(), max_length, dtype=torch.float32)
     inputs = _inputs(queries, keys, key_scales, lengths, starts, page_table, requests, page_size)
     native.index_scores(*inputs, out)
     return out
@@ -175,7 +164,7 @@ def weight_scale_for(queries: torch.Tensor, given: float | None) -> float:
 def new_picks(rows: torch.Tensor, k: int, pool: int = 1, tail: int = 0) -> torch.Tensor:
     if not 1 <= k <= MAX_TOPK:
         raise ValueError(f"k must be between 1 and {MAX_TOPK}, but is {k}")
-    return rows.new_empty((*rows.shape[:1], k * pool + tail), dtype=torch.int32)
+    return rows.new_empty(*rows.shape[:1], k * pool + tail, dtype=torch.int32)
 
 
 def picks_for(rows: torch.Tensor, k: int, out: torch.Tensor | None) -> torch.Tensor:

@@ -31,11 +31,12 @@ class StepAttention:
     scale: float = SCALE
     normalize: bool = True
 
-    def arguments(self, main: Branch | None) -> dict[str, object]:
+    def arguments(self, main: Branch | None) -> tuple[object, ...]:
         if main is not None and main.format != self.window.format:
             raise ValueError(f"the window is {self.window.format}, but must be {main.format} like the main cache")
-        given = vars(self) | vars(self.window) | {"rotate": True, "unrotate": True}
-        return {"attention_" + name: value for name, value in given.items() if name not in ("window", "format")}
+        heads = self.queries, self.sink, self.output, self.lse, None, self.scale, self.normalize, True, True, False
+        cache, *listing, _ = self.window.arguments()
+        return *heads, self.rows, self.norm_weight, cache, self.locations, *listing
 
 
 def decode_step(
@@ -68,23 +69,19 @@ def decode_step(
     entries. Passing a `workspace` saves a launch.
     """
     out = picks_for(queries, k, out)
+    options = eps, rounding, batch_invariant, constant_weights
     native.decode_step(
-        **compress_arguments(hidden, plan, main, index, freqs, None),
-        workspace=workspace,
-        eps=eps,
-        rounding=rounding,
-        batch_invariant=batch_invariant,
-        constant_weights=constant_weights,
-        queries=queries,
-        weights=weights,
-        positions=plan.positions,
-        weight_scale=weight_scale_for(queries, weight_scale),
-        lengths=plan.lengths,
-        page_table=page_table,
-        requests=None if plan.writes is None else plan.requests,
-        indices=out,
-        picked_positions=positions_out,
-        **({} if attention is None else attention.arguments(main)),
-        max_length=max_length if plan.longest is None else min(max_length, plan.longest // plan.ratio),
+        *compress_arguments(hidden, plan, main, index, freqs, None, workspace, *options),
+        queries,
+        weights,
+        plan.positions,
+        weight_scale_for(queries, weight_scale),
+        plan.lengths,
+        page_table,
+        None if plan.writes is None else plan.requests,
+        out,
+        positions_out,
+        max_length if plan.longest is None else min(max_length, plan.longest // plan.ratio),
+        *(() if attention is None else attention.arguments(main)),
     )
     return out

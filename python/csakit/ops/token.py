@@ -3,7 +3,7 @@
 import torch
 
 from csakit.ops.formats import Format, as_table
-from csakit.ops.library import native
+from csakit.ops.library import native, new_like
 
 
 def rope(
@@ -32,7 +32,7 @@ def norm_rope(
     `eps=None` skips the norm, but not `weight`. `out` may be `heads` itself, or float8_e4m3fn for an unscaled cast.
     """
     if out is None:
-        out = heads.new_empty(heads.shape)
+        out = new_like(heads)
     source = None if out is heads else heads
     native.norm_rope(source, out, weight, as_table(freqs), positions, eps or 0.0, eps is not None)
     return out
@@ -63,7 +63,7 @@ def load_entries(
 ) -> torch.Tensor:
     """Decodes entries of a 512-wide FP8 cache into `[tokens, 512]`, by default bf16. One outside it gives zeros."""
     if out is None:
-        out = cache.new_empty((locations.numel(), 512), dtype=torch.bfloat16)
+        out = cache.new_empty(locations.numel(), 512, dtype=torch.bfloat16)
     native.load_entries(cache, locations, out, page_size)
     return out
 
