@@ -1,11 +1,12 @@
 // Maths:   rows = hidden * [wkv; wgate]^T in fp32. The hidden size is cut into slices of a fixed length, whose sums are
 //          added in order, so a row has the same bits in any batch and on any number of threads.
-// Traffic: a few tokens are bound by one read of the weights, many by the product. Weights are transposed as they
-//          are read, so they need no prepared copy.
+// Traffic: bound by the product. Weights are transposed as they are read, so they need no prepared copy. A few tokens
+//          would not repay that, and take `DotProjection` unless their bits must not depend on the batch.
 // Threads: a task is a block of tokens by a block of channels, whose sums stay in L2 from slice to slice.
 #include <type_traits>
 
 #include "compress/project.h"
+#include "compress/project_dots.h"
 #include "cpu/packing.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
@@ -20,10 +21,6 @@ namespace {
 // Measured on Zen 5. Tiles fill the registers, and a panel takes at most 32 KiB.
 constexpr int kTileTokens = SingleCells::kRows;
 constexpr int kPanelChannels = kTileVectors * kLanes;
-/// Up to this many tokens, weights go from memory to the product with no panel.
-constexpr int kStreamTokens = kRegisters == 32 ? 6 : 3;
-constexpr int kStreamVectors = 2;
-constexpr int kStreamAhead = 256;
 constexpr int kSliceCells = 128;
 constexpr int kMaxTaskTokens = 384;
 constexpr int kMinTaskChannels = 64;
@@ -64,15 +61,11 @@ class Task {
         end_channel_(first_channel_ + blocking.channels) {}
 
   void run() {
-    if (tokens_ > kStreamTokens) {
-      for_each_slice([&] {
-        for (int channel = first_channel_; channel < end_channel_; channel += kPanelChannels) add_panel(channel);
-      });
-      return;
-    }
-    for (int channel = first_channel_; channel < end_channel_; channel += kStreamVectors * kLanes) {
-      const Channels channels(params_, channel);
-      for_each_slice([&] { add_streamed(channels); });
+    for (offset_ = 0; bytes_left() > 0; offset_ += Pack::kBytes) {
+      for (int token = 0; token < tokens_; ++token) {
+        Pack::row(hidden_slice(token), bytes_left(), kPlainWords, slices_[token]);
+      }
+      for (int channel = first_channel_; channel < end_channel_; channel += kPanelChannels) add_panel(channel);
     }
   }
 
@@ -82,15 +75,6 @@ class Task {
   [[nodiscard]] int bytes_left() const { return 2 * params_.hidden_size - offset_; }
   [[nodiscard]] const uint8_t* hidden_slice(int token) const {
     return params_.hidden.row(first_token_ + token) + offset_;
-  }
-
-  void for_each_slice(const auto& body) {
-    for (offset_ = 0; bytes_left() > 0; offset_ += Pack::kBytes) {
-      for (int token = 0; token < tokens_; ++token) {
-        Pack::row(hidden_slice(token), bytes_left(), kPlainWords, slices_[token]);
-      }
-      body();
-    }
   }
 
   /// Memory stays busy throughout: half of the next panel is fetched during the packing and half beside the product.
@@ -132,38 +116,6 @@ class Task {
         Product{matrix(slices_ + token), matrix(panel_), sums, height, kTileVectors, kSliceCells, offset_ > 0}, beside);
   }
 
-  /// The bits of `add_panel`, without the panel. A few tokens would use it only once, and reading memory at an even
-  /// pace is faster than reading it in bursts.
-  template <int Height = kStreamTokens>
-  [[gnu::noinline]] void add_streamed(const Channels& channels) {
-    if constexpr (Height > 1) {
-      if (tokens_ < Height) return add_streamed<Height - 1>(channels);
-    }
-    const int64_t stride = channels.weights.stride;
-    const uint8_t* source = channels.weights.data + offset_;
-    const int bytes = bytes_left();
-    const Slice* slices = slices_;
-    Tile<Cells, Height, kStreamVectors> tile;
-#pragma GCC unroll 1
-    for (int first = 0; first < Pack::kBytes / 4; first += kLanes) {
-      CSAKIT_UNROLLED
-      for (int j = 0; j < kStreamVectors; ++j) {
-        const uint8_t* columns = source + j * kLanes * stride + 4 * first;
-        Bits square[kLanes];
-        load_square(columns, stride, kLanes, bytes - 4 * first, square);
-        if (4 * first % kLineBytes == 0) prefetch<kLanes, Level::kL1>(columns + kStreamAhead, stride);
-        transpose(square);
-        CSAKIT_UNROLLED
-        for (int d = 0; d < Pack::kParts * kLanes; ++d) {
-          const Bits cells = Bf16Coding().cell<Cells>(square[d % kLanes], d / kLanes);
-          CSAKIT_UNROLLED
-          for (int i = 0; i < Height; ++i) tile.add(i, j, slices[i][Pack::place(first, 0) + d], cells);
-        }
-      }
-    }
-    tile.finish(sums_at(channels, 0), offset_ > 0);
-  }
-
   alignas(kLineBytes) uint32_t panel_[kSliceCells][kPanelChannels];
   const CompressParams& params_;
   Slice* slices_;
@@ -173,15 +125,27 @@ class Task {
 
 template <class Cells>
 void project_with(const CompressParams& params, int threads, std::type_identity<Cells> /*cells*/) {
+  if (DotProjection<Cells>::suits(params)) return DotProjection<Cells>(params).run(threads);
   const Blocking blocking(params, threads);
   for_each_task(threads, blocking.tasks(), [&](int64_t task, int thread) {
     Task<Cells>(params, blocking, task, reinterpret_cast<Slice*>(params.scratch) + thread * blocking.tokens).run();
   });
 }
 
+template <class Cells>
+int64_t scratch_bytes(const CompressParams& params, int threads, std::type_identity<Cells> /*cells*/) {
+  if (DotProjection<Cells>::suits(params)) return DotProjection<Cells>(params).scratch_bytes();
+  const Blocking blocking(params, threads);
+  return int64_t{sizeof(Slice)} * blocking.tokens * threads_for(threads, blocking.tasks());
+}
+
 #ifdef __AVX512F__
 void project_with(const CompressParams& params, int threads, std::type_identity<AmxCells> /*cells*/) {
   AmxProjection(params, threads).run();
+}
+
+int64_t scratch_bytes(const CompressParams& params, int threads, std::type_identity<AmxCells> /*cells*/) {
+  return AmxProjection(params, threads).scratch_bytes();
 }
 #endif
 
@@ -194,15 +158,9 @@ void reserve_scratch<kTarget>(CompressParams& params, const Context& context, Ar
     const int64_t stride = params.branches[b].columns() * int64_t{sizeof(float)} + kLineBytes;
     params.branches[b].rows = {arena.take<uint8_t>(params.plan.tokens * stride), stride, 0, DType::kF32};
   }
-#ifdef __AVX512F__
-  if (context.backend == Backend::kAmx) {
-    params.scratch = arena.take<uint8_t>(AmxProjection(params, context.threads).scratch_bytes());
-    return;
-  }
-#endif
-  const Blocking blocking(params, context.threads);
-  const int threads = threads_for(context.threads, blocking.tasks());
-  params.scratch = arena.take<uint8_t>(int64_t{sizeof(Slice)} * blocking.tokens * threads);
+  with_cells(context.backend, [&]<class Cells>() {
+    params.scratch = arena.take<uint8_t>(scratch_bytes(params, context.threads, std::type_identity<Cells>()));
+  });
 }
 
 void CSAKIT_TARGET::project(const CompressParams& params, const Context& context) {
