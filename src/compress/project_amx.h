@@ -1,10 +1,9 @@
 // The projection on AMX.
 //
-// Maths:   rows^T = [wkv; wgate] * hidden^T. AMX reads the weights as they lie, so only the tokens are transposed,
-// once.
+// Maths:   rows^T = [wkv; wgate] * hidden^T. AMX reads the weights as they lie, so only the tokens are transposed.
 //          Each sum runs through the whole hidden size in order, so a row has the same bits in any batch.
-// Traffic: one read of the weights for each chunk of tokens. Prefetching them gains nothing.
-// Threads: all pack a chunk of tokens. Then a task is that chunk by a block of channels, whose sums stay in L2.
+// Traffic: a task reads its weights and its tokens once, from beyond L2. Prefetching the weights gains nothing.
+// Threads: all pack a chunk of tokens. Then a task is a block of those by a block of channels, whose sums stay in L2.
 #pragma once
 
 #include <cstdint>
@@ -22,17 +21,21 @@ class AmxProjection {
       : params_(params),
         depth_(round_up(params.hidden_size / 2, kLanes)),
         chunk_(round_up(clamped(params.plan.tokens, 1, kMaxChunk), kPanelTokens)),
-        threads_(threads) {
-    // Wide blocks read the tokens less often, but each thread needs several to even out the load.
-    const int all_channels = Channels::count(params);
-    while (channels_ < lesser(kMaxChannels, chunk_ / 2) && all_channels / (2 * channels_) >= 4 * int64_t{threads}) {
-      channels_ *= 2;
+        threads_(threads),
+        tokens_(chunk_) {
+    while (channels_ < lesser(kMaxChannels, chunk_ / 2)) channels_ *= 2;
+    // Large, square tasks read the least, but each thread needs several to even out the load.
+    while (tasks(chunk_) < 2 * int64_t{threads} && tokens_ > kPanelTokens) {
+      if (tokens_ >= channels_) {
+        tokens_ = round_up(tokens_ / 2, kPanelTokens);
+      } else {
+        channels_ /= 2;
+      }
     }
-    blocks_ = all_channels / channels_;
   }
 
   [[nodiscard]] int64_t scratch_bytes() const {
-    return 4 * (packed_cells() + threads_for(threads_, blocks_) * sum_cells());
+    return 4 * (packed_cells() + threads_for(threads_, tasks(chunk_)) * sum_cells());
   }
 
   void run() const {
@@ -43,10 +46,13 @@ class AmxProjection {
       for_each_task(threads_, int64_t{vectors} * slices, [&](int64_t task, int /*thread*/) {
         pack(first, tokens, static_cast<int>(task / slices) * kLanes, static_cast<int>(task % slices) * kSliceCells);
       });
-      for_each_task(threads_, blocks_, [&](int64_t block, int thread) {
-        const Channels channels(params_, static_cast<int>(block) * channels_);
-        multiply(channels.weights, vectors, sums_of(thread));
-        scatter(sums_of(thread), channels.sums, first, tokens);
+      const int parts = ceil_div(tokens, tokens_);
+      for_each_task(threads_, tasks(tokens), [&](int64_t task, int thread) {
+        const Channels channels(params_, static_cast<int>(task / parts) * channels_);
+        const int begin = static_cast<int>(task % parts) * tokens_;
+        const int count = lesser(tokens_, tokens - begin);
+        multiply(channels.weights, begin, ceil_div(count, kLanes), sums_of(thread));
+        scatter(sums_of(thread), channels.sums, first + begin, count);
       });
     }
   }
@@ -55,6 +61,7 @@ class AmxProjection {
   // Measured on Sapphire Rapids. A slice of a panel takes 32 KiB.
   static constexpr int kPanelTokens = 2 * kLanes;
   static constexpr int kSliceCells = 256;
+  static constexpr int kLongChunk = 128;
   static constexpr int kMaxChunk = 512;
   static constexpr int kMaxChannels = 128;
 
@@ -62,8 +69,12 @@ class AmxProjection {
   using CellRow = uint32_t[kPanelTokens];
   using SumRow = float[kPanelTokens];
 
+  [[nodiscard]] int64_t tasks(int tokens) const {
+    return int64_t{Channels::count(params_) / channels_} * ceil_div(tokens, tokens_);
+  }
+
   [[nodiscard]] int64_t packed_cells() const { return int64_t{chunk_} * depth_; }
-  [[nodiscard]] int64_t sum_cells() const { return int64_t{chunk_} * channels_; }
+  [[nodiscard]] int64_t sum_cells() const { return int64_t{tokens_} * channels_; }
   [[nodiscard]] int bytes_from(int word) const { return 2 * params_.hidden_size - 4 * word; }
 
   /// `[cell][token]`, for the panel that holds this token of the chunk.
@@ -84,21 +95,21 @@ class AmxProjection {
     }
   }
 
-  void multiply(const Rows& weights, int vectors, SumRow* sums) const {
+  void multiply(const Rows& weights, int begin, int vectors, SumRow* sums) const {
     const AmxCells cells;
-    // A long chunk outgrows L2, so each slice of a panel arrives beside the product of the one before.
-    const int lines = channels_ == kMaxChannels ? 2 * kLanes * AmxCells::kRows / kMaxChannels : 0;
+    // A long chunk is not in L2, so each slice of a panel arrives beside the product of the one before.
+    const int lines = chunk_ >= kLongChunk ? 2 * kLanes * AmxCells::kRows / channels_ : 0;
     const auto add = [&](const auto& rows, int word, int depth) {
       for (int vector = 0; vector < vectors; vector += 2) {
         const Product product{rows,
-                              matrix(panel_of(vector * kLanes) + word),
+                              matrix(panel_of(begin + vector * kLanes) + word),
                               matrix(sums + vector / 2 * channels_),
                               channels_,
                               lesser(2, vectors - vector),
                               depth,
                               word > 0};
         const CellRow* next =
-            vector + 2 < vectors ? panel_of((vector + 2) * kLanes) + word : panel_of(0) + word + depth;
+            vector + 2 < vectors ? panel_of(begin + (vector + 2) * kLanes) + word : panel_of(begin) + word + depth;
         AmxCells::multiply(product, [line = reinterpret_cast<const uint8_t*>(next), lines](int /*d*/) mutable {
           for (int i = 0; i < lines; ++i, line += kLineBytes) prefetch<1>(line);
         });
@@ -134,7 +145,7 @@ class AmxProjection {
 
   const CompressParams& params_;
   int depth_, chunk_, threads_;
-  int channels_ = AmxCells::kRows, blocks_ = 0;
+  int tokens_, channels_ = AmxCells::kRows;  ///< A task's.
 };
 
 }  // namespace csakit::inline CSAKIT_TARGET
