@@ -67,7 +67,7 @@ class DotProjection {
     }
   }
 
-  /// Each of the `tiles` that share these channels also fetches its part of the next ones.
+  /// Each of the `tiles` that share these channels also fetches its part of the next ones, in memory order.
   template <int Count = kTokens>
   [[gnu::noinline]] void multiply(const Channels& channels, int first, int count, int tile, int tiles) const {
     if constexpr (Count > 1) {
@@ -89,10 +89,10 @@ class DotProjection {
       cells += Count;
     };
     const int whole = bytes_ / kVectorBytes * kVectorBytes;
-    const int pace = ceil_div(kVectorBytes, tiles);
+    const int pace = ceil_div(kChannels * kVectorBytes, tiles);
     const uint8_t* next = weights.row(kChannels) + int64_t{tile} * steps_ * pace;
     for (int offset = 0; offset < whole; offset += kVectorBytes, next += pace) {
-      prefetch<kChannels>(next, weights.stride);
+      prefetch<kChannels * kVectorBytes / kLineBytes, Level::kL1>(next);
       add(offset, kVectorBytes);
     }
     if (whole < bytes_) add(whole, bytes_ - whole);
