@@ -124,17 +124,19 @@ class Compressor {
   void pool_piece(const Window& window, int first, Pools& pools) const {
     Source rows[kPieceRows];
     for (int k = 0; k < kPieceRows; ++k) rows[k] = values_of(window, first + k);
+    // A CPU's own prefetcher stops at each page, so a piece of new rows fetches those of the next piece or group.
+    const int64_t ahead = first >= window.first_new ? lesser(params_.plan.ratio, kPieceRows) * branch_.rows.stride : 0;
     // The rows of most pieces are all of one kind, and get a loop with no branches.
     const auto all = [&](Kind kind) { return std::ranges::count(rows, kind, &Source::kind) == kPieceRows; };
-    if (all(Kind::kF32)) return pool_rows<Kind::kF32>(rows, first, pools);
-    if (all(Kind::kBf16)) return pool_rows<Kind::kBf16>(rows, first, pools);
-    if (all(Kind::kRounded)) return pool_rows<Kind::kRounded>(rows, first, pools);
-    pool_rows(rows, first, pools);
+    if (all(Kind::kF32)) return pool_rows<Kind::kF32>(rows, first, ahead, pools);
+    if (all(Kind::kBf16)) return pool_rows<Kind::kBf16>(rows, first, ahead, pools);
+    if (all(Kind::kRounded)) return pool_rows<Kind::kRounded>(rows, first, ahead, pools);
+    pool_rows(rows, first, ahead, pools);
   }
 
   /// `Common` is the kind of every row, if they share one.
   template <Kind Common = Kind::kAbsent>
-  void pool_rows(const Source (&rows)[kPieceRows], int first, Pools& pools) const {
+  void pool_rows(const Source (&rows)[kPieceRows], int first, int64_t ahead, Pools& pools) const {
     const float* apes[kPieceRows];
     for (int k = 0; k < kPieceRows; ++k) apes[k] = branch_.ape_row(first + k);
     const int to_scores = branch_.halves * Width;
@@ -148,6 +150,8 @@ class Compressor {
           values[k] = 0.0F;
           scores[k] = -std::numeric_limits<float>::infinity();
         } else {
+          constexpr int kSize = Common == Kind::kBf16 ? 2 : 4;
+          if (Common != Kind::kAbsent) prefetch<2>(row.data + ahead + channel * kSize, to_scores * kSize);
           values[k] = row.at(channel);
           scores[k] = row.at(to_scores + channel) + load(apes[k] + channel);
         }
