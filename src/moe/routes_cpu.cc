@@ -59,8 +59,11 @@ void launch<kTarget>(const HashParams& params, const Context& context) {
 
 template <>
 void launch<kTarget>(const MaskParams& params, const Context& /*context*/) {
-  for (int64_t token = greater<int64_t>(params.first_masked(), 0); token < params.tokens; ++token) {
-    std::fill_n(params.ids.row<int32_t>(token), params.routes, -1);
+  const int64_t first = clamped<int64_t>(params.first_masked(), 0, params.tokens);
+  // Dense rows are filled as one.
+  const int64_t run = params.ids.stride == int64_t{4} * params.routes ? params.tokens - first : 1;
+  for (int64_t token = first; token < params.tokens; token += run) {
+    std::fill_n(params.ids.row<int32_t>(token), run * params.routes, -1);
   }
 }
 

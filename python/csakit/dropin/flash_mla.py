@@ -105,6 +105,7 @@ def flash_mla_sparse_fwd(
 def _paged(
     name: str, batch: int, drafts: int, cache: torch.Tensor, indices: torch.Tensor, lengths: torch.Tensor | None
 ) -> tuple[object, ...]:
+    """What `Entries.arguments` would give."""
     shape = tuple(cache.shape)
     if shape[2:] != (1, _ENTRY_BYTES) or cache.element_size() != 1:
         raise ValueError(f"{name} must be a V4 cache, bytes of [pages, page size, 1, 584], but is {list(shape)}")
@@ -113,5 +114,4 @@ def _paged(
     if lengths is not None and drafts != 1:
         lengths = lengths.repeat_interleave(drafts)
     codes = cache if cache.dtype == torch.uint8 else cache.view(torch.uint8)
-    pages = codes.view(shape[0], shape[1] * _ENTRY_BYTES)
-    return Entries(pages, indices.flatten(0, 1), lengths, page_size=shape[1]).arguments()
+    return codes.view(shape[0], shape[1] * _ENTRY_BYTES), indices.flatten(0, 1), lengths, None, shape[1], 0, "fp8"

@@ -43,7 +43,7 @@ def hash_route(
 def mask_routes(ids: torch.Tensor, count: torch.Tensor | int) -> None:
     """Sets rows `count` and on of int32 `[tokens, routes]` to -1. A tensor is read when the kernel runs."""
     if isinstance(count, torch.Tensor):
-        native.mask_routes(ids, count.flatten())
+        native.mask_routes(ids, count.flatten() if count.dim() else count[None])
     else:
         native.mask_routes(ids, None, count)
 
