@@ -24,7 +24,11 @@ struct FinishParams {
     const BranchParams& branch = call.branches[0];
     const auto packed = PackedFloats<N>::load(branch.rows.row(i), branch.rows.dtype, lane % Entry::kLanes * N);
     const Window window = closing(i);
-    const EntryWriter<Width, N> writer(call, branch, window, lane + (window ? 0 : Entry::kLanes));
+    EntryWriter<Width, N> writer(call, branch, window, lane);
+    if (!window) writer.store_nothing();
+#ifdef __CUDA_ARCH__
+    __syncwarp();  // Or ptxas would move the writer's loads behind the norm.
+#endif
     Entry entry;
     entry.first = lane % Entry::kLanes * N;
     packed.unpack(entry.v);

@@ -11,7 +11,7 @@ namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kFewEvents = 256;
+constexpr int kFewBlocks = 256;
 
 constexpr int channels_per_lane(int width) { return width == kEntryWidth ? 4 : 8; }
 
@@ -98,8 +98,7 @@ template <int Width>
 void launch_for(const FinishParams& params, const Context& context) {
   const Grid grid{ceil_div(params.call.plan.event_count, kThreads * channels_per_lane(Width) / Width), kThreads};
   using Usual = UsualFinish<Width>;
-  auto* usual =
-      params.call.plan.event_count <= kFewEvents ? finish_kernel<Width, Usual, true> : finish_kernel<Width, Usual>;
+  auto* usual = grid.blocks <= kFewBlocks ? finish_kernel<Width, Usual, true> : finish_kernel<Width, Usual>;
   launch_kernel(is_usual<Usual>(params) ? usual : finish_kernel<Width, EveryFinish>, grid, context, params);
 }
 
