@@ -61,12 +61,17 @@ CSAKIT_DEVICE void store_by_guess(StoreParams params) {
 
 template <int Width, int Lanes, class Usual>
 __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__ StoreParams given) {
-  const StoreParams params = assuming<Usual>(given);
+  StoreParams params = assuming<Usual>(given);
   if (Lanes == kThreads && params.normalizes && params.rotates) {
     store_by_guess<kEntryWidth / kThreads>(params);
   } else {
     const Item token = Items<kThreads, Lanes>::mine(params.tokens, 1);
-    params.store<Width, Width / Lanes>(token.row, token.lane, token.real, FollowPrevious{params.order});
+    if (Lanes >= 32 && !token.real) return;
+    // No addressing is left between the wait and the loads.
+    params.rows.data = params.rows.row(token.row);
+    params.locations = starting_at(params.locations, token.row);
+    params.positions = starting_at(params.positions, token.row);
+    params.store<Width, Width / Lanes>(0, token.lane, Lanes >= 32 || token.real, FollowPrevious{params.order});
   }
   if (params.order == Order::kBeside && (blockIdx.x | threadIdx.x) == 0) wait_for_previous();
 }
@@ -85,14 +90,15 @@ using Window = UsualStore<kEntryWidth, DType::kBf16, true, F, O>;
 struct TypedWindow {
   CSAKIT_HD static void fix(auto& params, const auto& fix) {
     Window<Format::kFp8, Order::kAfter>::fix(params, fix);
-    fix(params.positions.wide, true), fix(params.locations.wide, false);
+    fix(params.positions.wide, true), fix(params.positions.stride, 1), fix_dense_int32(params.locations, fix);
   }
 };
 
-template <int Lanes, class... First>
+template <int Lanes>
 void launch_wide(const StoreParams& params, const Context& context) {
-  launch_with<kEntryWidth, Lanes, First..., Window<Format::kFp8, Order::kAfter>, Window<Format::kFp8, Order::kBeside>,
-              Window<Format::kBf16, Order::kAfter>, Window<Format::kBf16, Order::kBeside>>(params, context);
+  launch_with<kEntryWidth, Lanes, TypedWindow, Window<Format::kFp8, Order::kAfter>,
+              Window<Format::kFp8, Order::kBeside>, Window<Format::kBf16, Order::kAfter>,
+              Window<Format::kBf16, Order::kBeside>>(params, context);
 }
 
 }  // namespace
@@ -100,7 +106,7 @@ void launch_wide(const StoreParams& params, const Context& context) {
 template <>
 void launch<kTarget>(const StoreParams& params, const Context& context) {
   if (params.width == kIndexWidth) return launch_with<kIndexWidth, 16>(params, context);
-  if (params.tokens <= kFewTokens) return launch_wide<kThreads, TypedWindow>(params, context);
+  if (params.tokens <= kFewTokens) return launch_wide<kThreads>(params, context);
   launch_wide<32>(params, context);
 }
 

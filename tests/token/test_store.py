@@ -99,13 +99,13 @@ def test_a_row_has_the_same_bytes_among_more_than_65535(device):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("format", ["fp8", "bf16"])
-def test_a_window_entry_has_the_same_bytes_in_a_decode_and_a_prefill(device, format):
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["32", "64"])
+def test_a_window_entry_has_the_same_bytes_in_a_decode_and_a_prefill(device, format, dtype):
     layout, rows, source = Layout(format, 512, 256), random_rows(9, 512), torch.randint(9, (301,))
     options = {"weight": torch.randn(512).bfloat16(), "freqs": random_freqs(9)}
     few = stored(device, layout, rows, torch.arange(9), positions=torch.arange(9), **options)
-    expect_same(
-        stored(device, layout, rows[source], torch.arange(301), positions=source, **options), few[source], "rows"
-    )
+    many = stored(device, layout, rows[source], torch.arange(301, dtype=dtype), positions=source, **options)
+    expect_same(many, few[source], "rows")
 
 
 @pytest.mark.sanitize
