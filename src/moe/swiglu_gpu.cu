@@ -3,6 +3,7 @@
 // Threads: eight outputs to a thread, from two 16-byte loads, or four while multiprocessors are idle. With counts,
 // which only the GPU knows, a grid that just fills it shares the rows in use evenly, however they are spread over the
 // experts.
+#include "cuda/fetch.cuh"
 #include "cuda/items.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/settle.cuh"
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) dense_kernel(const __grid_constant__
   SwigluParams params = assuming<Usual>(given);
   const Item run = Runs::mine(params.rows, static_cast<int>(static_cast<uint32_t>(params.width) / N));
   if constexpr (N < kRun) settle(params.limit);
-  write_run<Group, N>(params, 0, run.row, run.column * N, run.real, FollowPrevious{});
+  write_run<Group, N>(params, 0, run.row, run.column * N, run.real, FetchAndFollow<2>{});
 }
 
 /// A warp keeps to one strip of columns, and takes every `row_step`th of the rows in use. It adds up the counts by

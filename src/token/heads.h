@@ -62,7 +62,7 @@ struct NormRopeParams {
     const uint8_t* source = input.row(token, head);
     uint8_t* target = output.row(token, head);
     const int last = width - Span + lane * N;
-    wait(target, address(source, input.dtype, last), address(source, input.dtype, last - Span));
+    wait(address(source, input.dtype, last), address(source, input.dtype, last - Span), target);
     const Piece<N> held[2] = {load<N>(source, last), load<N>(source, last - Span)};
     const auto angles = token_angles.load();
 

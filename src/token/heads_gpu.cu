@@ -2,6 +2,7 @@
 // Traffic: each channel that changes is read and written once; bound by memory, or by latency for few tokens.
 // Threads: eight channels to a lane, so a bf16 access is 16 bytes and a warp's are adjacent. RoPE takes eight lanes a
 // head, and the norm a warp. While multiprocessors are idle the norm takes a block of two warps, which sums alike.
+#include "cuda/fetch.cuh"
 #include "cuda/items.cuh"
 #include "cuda/settle.cuh"
 #include "cuda/usual.cuh"
@@ -32,9 +33,11 @@ struct UsualNorm {
   }
 };
 
+/// With SGLang's positions.
 struct UsualKey {
   CSAKIT_HD static void fix(auto& params, const auto& fix) {
     UsualNorm<true, true>::fix(params, fix), fix(params.heads, 1);
+    fix(params.positions.wide, true), fix(params.positions.stride, 1);
   }
 };
 
@@ -49,7 +52,7 @@ template <class Usual>
 __global__ void __launch_bounds__(kThreads) norm_rope_kernel(const __grid_constant__ NormRopeParams given) {
   const NormRopeParams params = assuming<Usual>(given);
   const Item head = NormItems::mine(params.tokens, params.heads);
-  if (head.real) params.process<kSpan, kChannels>(head.row, head.column, head.lane, FollowPrevious{});
+  if (head.real) params.process<kSpan, kChannels>(head.row, head.column, head.lane, FetchAndFollow<2>{});
 }
 
 template <class Usual>

@@ -66,6 +66,12 @@ def test_norm_rope_matches_the_reference(device, dtype, width, weighted):
     check_norm(device, heads, ints([0, 49, 7, 8, 7], torch.int64), weight, in_place=weighted)
 
 
+@pytest.mark.parametrize("count", [3, 301])
+def test_weighted_keys_with_one_head(device, count):
+    weight = torch.randn(512).bfloat16()
+    check_norm(device, random_heads(count, 1, 512), torch.randint(50, (count,)), weight, in_place=True)
+
+
 @pytest.mark.parametrize("eps", [None, 0.0, 0.5])
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
 def test_any_eps_or_no_norm(device, eps, weighted):
