@@ -1,5 +1,7 @@
 #include "select/queries.h"
 
+#include "select/prepare.h"
+
 namespace csakit {
 
 Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard,

@@ -7,7 +7,6 @@
 #include "core/dispatch.h"
 #include "core/views.h"
 #include "csakit/select.h"
-#include "formats/angles.h"
 #include "formats/cache.h"
 #include "formats/row.h"
 
@@ -80,38 +79,10 @@ struct Queries {
   }
 };
 
-struct PrepareParams {
-  Queries queries;
-  Rows codes, code_scales, head_weights;
-  int64_t tokens = 0;
-
-  /// Prepares a head and, if `store`, writes it. Every lane of the head calls.
-  template <Format F, int N, class Wait = NoWait>
-  CSAKIT_HD void prepare_head(int64_t token, int index, int lane = 0, bool store = true, const Wait& wait = {}) const {
-    const TokenAngles<Row<kIndexWidth, N>> angles(queries.rope, queries.positions, token, lane);
-    uint8_t* codes_out = codes.row(token, index) + lane * IndexCodes<F, N>::kBytes;
-    float* weight_out = head_weights.row<float>(token) + index;
-    const uint8_t* values = queries.values.row(token, index) + lane * N * size_of(queries.values.dtype);
-    const uint8_t* weight = queries.weights.row(token) + index * size_of(queries.weights.dtype);
-    wait(values, weight, angles.guessed(), codes_out, weight_out);
-    const RawHead<N> loaded{PackedFloats<N>::load(values, queries.values.dtype, 0),
-                            PackedFloats<1>::load(weight, queries.weights.dtype, 0)};
-    const QueryHead<F, N> head = queries.finish<F>(loaded, angles.load(), lane);
-    if (!store) return;
-    head.codes.words.store_aligned(codes_out);
-    // All lanes store these, which saves a branch.
-    if constexpr (F == Format::kFp4) code_scales.row<uint32_t>(token)[index] = head.codes.scale;
-    *weight_out = head.weight;
-  }
-};
-
 Queries resolve_raw(const Checker& check, const RawQueries& raw, const Tensor& freqs, Format format, bool hadamard,
                     int64_t max_heads = kMaxIndexHeads);
 
 /// The format that a tensor of codes stands for. Checks its width, and that `scales` is given for FP4 alone.
 Format format_of_codes(const Checker& check, const char* name, const Tensor& codes, const Tensor& scales);
-
-template <Backend B>
-void launch(const PrepareParams& params, const Context& context);
 
 }  // namespace csakit

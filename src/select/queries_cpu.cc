@@ -3,7 +3,7 @@
 // Threads: one to a token.
 #include "cpu/simd.h"
 #include "cpu/usual.h"
-#include "select/queries.h"
+#include "select/prepare.h"
 
 namespace csakit {
 
@@ -21,7 +21,7 @@ void launch<kTarget>(const PrepareParams& given, const Context& context) {
                      const Rows& values = params.queries.values;
                      for (int head = 0; head < params.queries.heads; ++head) {
                        prefetch_ahead(values.row(token, head), kIndexWidth * size_of(values.dtype));
-                       params.prepare_head<F, kIndexWidth>(token, head);
+                       params.prepare_heads<F, kIndexWidth>(token, head);
                      }
                    });
   });

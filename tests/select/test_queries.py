@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import csakit
-from tests.core.harness import WILD, ints, spaced
+from tests.core.harness import WILD, ints, sanitized, spaced
 from tests.core.properties import property_of
 from tests.reference import indexer
 from tests.reference.bounds import Bounds
@@ -60,9 +60,8 @@ def test_complex_angles_are_the_same_table(device):
     expect_same(got.codes, csakit.prepare_queries(*inputs, freqs).codes, "codes")
 
 
-@pytest.mark.sanitize
 @every_format
-@pytest.mark.parametrize("tokens", [41, 67])
+@pytest.mark.parametrize("tokens", [sanitized(41), sanitized(67), sanitized(257), 2049])
 def test_a_token_has_the_same_bytes_in_a_small_and_a_large_batch(device, format, tokens):
     inputs = torch.randn(3, 64, 128).bfloat16(), torch.randn(3, 64).bfloat16(), torch.arange(3)
     freqs, source = random_freqs(3).to(device), torch.randint(3, (tokens,))
