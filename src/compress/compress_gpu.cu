@@ -12,14 +12,11 @@ int weight_tiles(const CompressParams& params) {
   return weight_tiles(params.branches[0]) + weight_tiles(params.branches[1]);
 }
 
-/// The blocks that fill the GPU. The portable kernel needs two on a multiprocessor to keep it busy.
-int filling_blocks(const Context& context) { return (kHopper ? 1 : 2) * multiprocessors(context); }
-
 /// The scratch rows of a branch: enough for the sums of blocks that fill the GPU, and twice that for the second branch.
 /// They never fall as tokens are added.
 int scratch_rows(const CompressParams& params, int branch, const Context& context) {
   const int tokens = params.plan.tokens;
-  return clamped((1 + branch) * filling_blocks(context) * kWidestUnpooled / weight_tiles(params), tokens,
+  return clamped((1 + branch) * multiprocessors(context) * kWidestUnpooled / weight_tiles(params), tokens,
                  kMostParts * tokens);
 }
 
@@ -29,7 +26,7 @@ Tiling tiling_for(const CompressParams& params, int tile_tokens, const Context& 
   Tiling tiling{tile_tokens};
   const int tokens = params.plan.tokens;
   const int steps = ceil_div(params.hidden_size, kStepColumns);
-  const int blocks = filling_blocks(context) / ceil_div(tokens, tile_tokens);
+  const int blocks = multiprocessors(context) / ceil_div(tokens, tile_tokens);
   for (int i = 0; i < params.branch_count && !params.batch_invariant && tile_tokens <= kWidestUnpooled; ++i) {
     const bool urgent = i == 1 && params.share != Share::kAll;
     const int wanted =
@@ -53,7 +50,7 @@ Tiling choose_tiling(const CompressParams& params, const Context& context) {
     if (params.share != Share::kAll && greater(blocks[0], blocks[1]) > kMostFlags) continue;
     const int64_t read = int64_t{2} * ceil_div(params.hidden_size, tiling.parts[0]) * (kTileWeights + width);
     const int64_t written = tiling.pools ? 0 : 4 * kTileWeights * width;
-    const int64_t bytes = ceil_div(blocks[0] + blocks[1], filling_blocks(context)) * (read + 3 * written);
+    const int64_t bytes = ceil_div(blocks[0] + blocks[1], multiprocessors(context)) * (read + 3 * written);
     if (bytes < least) least = bytes, best = tiling;
   }
   return best;

@@ -15,6 +15,8 @@ class PoolingEnd {
  public:
   using Tile = ProjectionTile<Ratio == 4 ? 2 : 1, Tokens>;
 
+  static constexpr bool kReadsPlan = true;
+
   struct Shared {
     JobList<Tokens> jobs;
     uint32_t spilled[Tokens / 32];  ///< A bit for each token.
@@ -26,29 +28,30 @@ class PoolingEnd {
     if (thread_index() < Tokens / 32) shared.spilled[thread_index()] = 0;
   }
 
-  /// Reads the plan. Its records may be in any order, so every block looks at the row of each.
-  CSAKIT_DEVICE void prepare() const {
-    constexpr int kBatch = 8;
+  /// Reads the plan. Its records may be in any order, so every block looks at the row of each. `Threads`
+  /// call, after the kernel ahead has ended.
+  template <int Threads>
+  CSAKIT_DEVICE void prepare(int thread) const {
+    constexpr int kBatch = 2048 / Threads;
     const PlanView& plan = tile_.projection.params.plan;
     // The bias will be needed, and a tile takes long enough for a prefetch to help.
     constexpr int kLines = Tile::kChannels / 32;
-    if (thread_index() < window_of(Ratio) * kLines) {
-      const float* line =
-          tile_.branch().ape_row(thread_index() / kLines) + tile_.first_channel + thread_index() % kLines * 32;
+    for (int i = thread; i < window_of(Ratio) * kLines; i += Threads) {
+      const float* line = tile_.branch().ape_row(i / kLines) + tile_.first_channel + i % kLines * 32;
       asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
     }
     const int records = plan.event_count + plan.write_count;
 #pragma unroll 1
-    for (int base = thread_index(); base < records; base += kBatch * kProjectionThreads) {
+    for (int base = thread; base < records; base += kBatch * Threads) {
       uint32_t near = 0;
       CSAKIT_UNROLL
       for (int j = 0; j < kBatch; ++j) {
-        const int row = plan.last_row(lesser(base + j * kProjectionThreads, records - 1));
+        const int row = plan.last_row(lesser(base + j * Threads, records - 1));
         if (row >= tile_.begin && row < tile_.end + window_of(Ratio)) near |= 1U << j;
       }
 #pragma unroll 1
       for (; near != 0; near &= near - 1) {
-        const int i = base + (__ffs(static_cast<int>(near)) - 1) * kProjectionThreads;
+        const int i = base + (__ffs(static_cast<int>(near)) - 1) * Threads;
         if (i < records) take(plan, i);
       }
     }

@@ -68,11 +68,12 @@ class ProjectionTile {
   int begin, end;  ///< The tokens.
   int first_step, steps;
 
-  CSAKIT_DEVICE explicit ProjectionTile(const Projection& projection)
+  /// Tiles are numbered as `Projection::grid` lays them along x.
+  CSAKIT_DEVICE ProjectionTile(const Projection& projection, int number)
       : projection(projection),
-        branch_index(block_index() < projection.leading_blocks ? 1 : 0),
+        branch_index(number < projection.leading_blocks ? 1 : 0),
         mine(projection.branches[branch_index]),
-        place(block_index() - (branch_index == 1 ? 0 : projection.leading_blocks)) {
+        place(number - (branch_index == 1 ? 0 : projection.leading_blocks)) {
     const int tiles = mine.columns / kTileWeights;  // A power of two.
     part = place >> __popc(tiles - 1);
     first_channel = (place & (tiles - 1)) * kChannels;
@@ -122,15 +123,14 @@ template <int Tokens>
 class PlainEnd {
  public:
   using Tile = ProjectionTile<1, Tokens>;
+  static constexpr bool kReadsPlan = false;
   struct Shared {};
 
   CSAKIT_DEVICE PlainEnd(const Tile& tile, Shared& /*shared*/) : writer_(tile), tokens_(tile.end - tile.begin) {
     settle(writer_.first_row, writer_.stride, tokens_);
   }
 
-  /// Every thread calls this after the kernel ahead has ended, and `conclude` once the sums are in shared memory.
-  CSAKIT_DEVICE void prepare() const {}
-
+  /// `kProjectionThreads` call, once the sums are in shared memory.
   CSAKIT_DEVICE void conclude(const float* sums) const {
     CSAKIT_UNROLL
     for (int first = 0; first < Tokens; first += kProjectionThreads / 32) {

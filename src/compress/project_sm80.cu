@@ -1,134 +1,204 @@
 // Maths:   sums = weights * hidden^T in bf16 with fp32 sums. Every tile shape sums a part in the same order.
-// Traffic: a decode reads the weights once; a prefill is bound by the tensor cores.
-// Threads: four warps share the block's rows and two its tokens; cp.async keeps a ring of operand tiles full.
+// Traffic: a decode reads the weights once. A prefill is bound by L2, so in a long one a block takes two tiles of the
+//          weights, which moves 48 KB in a step where two blocks would move 64.
+// Threads: four warps share each tile's rows and two its tokens. cp.async keeps a ring of operands full, and a warp
+//          loads the fragments of one slice of 16 columns while it multiplies those of the last.
 #include "compress/pooling_end.cuh"
 
 namespace csakit {
 namespace {
 
-template <class Tile>
+constexpr int kRingBytes = 96 << 10;
+
+/// Multiplies `Tiles` neighbouring tiles of the weights by one of the tokens.
+template <class Tile, int Tiles>
 class Product {
  public:
-  static constexpr int kTokens = Tile::kTokens;
-  static constexpr int kStageBytes = (kTileWeights + kTokens) * kTileRowBytes;
-  static constexpr int kStages = kTokens == 128 ? 3 : 4;
-  static constexpr int kBytes = kStages * kStageBytes;
-
   CSAKIT_DEVICE explicit Product(const Tile& tile)
-      : tile_(tile),
-        memory_(dynamic_shared<kTileRowBytes>()),
-        weights_{tile.matrix(0).row(tile.column(copied_row())), tile.matrix(1).row(tile.column(copied_row()))},
-        hidden_(tile.projection.params.hidden.template row<uint8_t>(tile.begin + copied_row())) {
-    for (int step = 0; step < kStages - 1; ++step) fetch(step);
+      : memory_(dynamic_shared<kTileRowBytes>()),
+        hidden_stride_(kRowsPerCopy * tile.projection.params.hidden.stride),
+        rounds_(tile.steps * kRoundsPerStep),
+        tokens_(tile.end - tile.begin - copied_row()) {
+    const CompressParams& params = tile.projection.params;
+    const int column = tile.first_step * kStepColumns + thread_index() % kPieces * 8;
+    columns_ = lesser((tile.first_step + tile.steps) * kStepColumns, params.hidden_size) - column;
+    hidden_ = params.hidden.row(tile.begin + copied_row()) + 2 * column;
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int row = i * kRowsPerCopy + copied_row();
+      const int channel = tile.column(row % (kTileWeights / 2)) + i * kRowsPerCopy / kTileWeights * Tile::kChannels;
+      weights_[i] = tile.matrix(i * kRowsPerCopy % kTileWeights / (kTileWeights / 2)).row(channel) + 2 * column;
+    }
+    CSAKIT_UNROLL
+    for (int round = 0; round < kRingRounds; ++round) fetch(round, round);
   }
 
-  /// Leaves this block's sums in shared memory. A barrier must follow.
-  CSAKIT_DEVICE float* run() {
+  /// Ends with a barrier, after which the ring's memory is free.
+  CSAKIT_DEVICE void run() {
+    Fragments fragments[2];
+    wait_for_copies<kRingRounds - 1>();
+    __syncthreads();
+    load(fragments[0], 0, 0);
+    int place = 0;
 #pragma unroll 1
-    for (int step = 0; step < tile_.steps; ++step) {
-      wait_for_copies<kStages - 2>();
+    for (int round = 0; round < rounds_; ++round) {
+      CSAKIT_UNROLL
+      for (int slice = 1; slice < kPieces / 2; ++slice) {
+        load(fragments[slice % 2], place, slice);
+        multiply(fragments[1 - slice % 2]);
+      }
+      // Past this barrier the next round has landed, and every warp has read this one.
+      wait_for_copies<kRingRounds - 2>();
       __syncthreads();
-      fetch(step + kStages - 1);
-      // Unrolled, the widest tile would load more operands ahead than it has registers for.
-#pragma unroll 1
-      for (int piece = 0; piece < 8; piece += 2) multiply(stage(step), piece);
+      const int next = place + 1 == kRingRounds ? 0 : place + 1;
+      load(fragments[0], next, 0);
+      fetch(round + kRingRounds, place);
+      multiply(fragments[1]);
+      place = next;
     }
-    __syncthreads();  // The sums take the place of the operands.
-    auto* to = reinterpret_cast<float*>(memory_);
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+  /// The sums take the place of the operands.
+  CSAKIT_DEVICE float* sums_memory() const { return reinterpret_cast<float*>(memory_); }
+
+  CSAKIT_DEVICE void store_sums(int tile) const {
     CSAKIT_UNROLL
     for (int m = 0; m < kWarpRows / 16; ++m) {
       CSAKIT_UNROLL
       for (int n = 0; n < kWarpTokens / 8; ++n) {
-        Tile::store(to, first_row() + 16 * m, first_token() + 8 * n, sums_[m][n]);
+        Tile::store(sums_memory(), first_row() + 16 * m, first_token() + 8 * n, sums_[tile][m][n]);
       }
     }
-    return to;
   }
 
  private:
+  static constexpr int kTokens = Tile::kTokens;
   static constexpr int kWarpRows = kTileWeights / 4;
   static constexpr int kWarpTokens = kTokens / 2;
-  static constexpr int kRowsPerCopy = kProjectionThreads / 8;
-  static_assert(kRowsPerCopy == kTileWeights / 4);
+  static constexpr int kStageBytes = (Tiles * kTileWeights + kTokens) * kTileRowBytes;
+  /// With two tiles the ring holds only two steps, so it turns by halves of them.
+  static constexpr int kRoundsPerStep = Tiles;
+  static constexpr int kRingRounds = kRingBytes / kStageBytes * kRoundsPerStep;
+  static constexpr int kPieces = 8 / kRoundsPerStep;  ///< Of a row, in a round.
+  static constexpr int kRowsPerCopy = kProjectionThreads / kPieces;
 
-  CSAKIT_DEVICE static int copied_row() { return static_cast<int>(threadIdx.x / 8); }
+  struct Fragments {
+    uint32_t rows[Tiles][kWarpRows / 16][4];
+    uint32_t tokens[ceil_div(kWarpTokens, 16)][4];
+  };
+
+  /// Where eight lanes write two half rows, those must be four apart to lie in different banks.
+  CSAKIT_DEVICE static int copied_row() {
+    const int row = static_cast<int>(threadIdx.x / kPieces);
+    return kPieces == 8 ? row : (row & ~7) | (row & 1) << 2 | (row & 6) >> 1;
+  }
   CSAKIT_DEVICE static int first_row() { return warp_index() % 4 * kWarpRows; }
   CSAKIT_DEVICE static int first_token() { return warp_index() / 4 * kWarpTokens; }
-  CSAKIT_DEVICE uint8_t* stage(uint32_t step) const { return memory_ + step % kStages * kStageBytes; }
 
-  CSAKIT_DEVICE void fetch(int step) const {
-    const int column = (tile_.first_step + step) * kStepColumns + lane_index() % 8 * 8;
-    uint8_t* to = stage(step) + tile_offset(copied_row(), lane_index() % 8);
-    const CompressParams& params = tile_.projection.params;
+  /// A piece of a row, at a place in the ring. Rows that are a multiple of eight apart share a swizzle.
+  CSAKIT_DEVICE uint8_t* operand(uint32_t place, int row, int piece) const {
+    return memory_ +
+           (place / kRoundsPerStep * kStageBytes + (tile_offset(row, piece) ^ place % kRoundsPerStep * kPieces * 16));
+  }
+
+  CSAKIT_DEVICE void fetch(int round, int place) const {
+    const int column = round * kPieces * 8;
+    uint8_t* to = operand(place, copied_row(), thread_index() % kPieces);
     const auto copy = [&](int row, const uint8_t* from, bool present) {
-      copy_async<16>(to + row * kTileRowBytes, from + 2 * column, present && column < params.hidden_size);
+      copy_async<16>(to + row * kTileRowBytes, from + 2 * column, present && column < columns_);
     };
-    if (step < tile_.steps) {
-      const int64_t rows_apart = tile_.column(kRowsPerCopy) - tile_.column(0);
-      CSAKIT_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        copy(2 * i * kRowsPerCopy, weights_[i], true);
-        copy((2 * i + 1) * kRowsPerCopy, weights_[i] + rows_apart * tile_.matrix(i).stride, true);
-      }
-      CSAKIT_UNROLL
-      for (int token = 0; token < kTokens; token += kRowsPerCopy) {
-        if (kTokens < kRowsPerCopy && copied_row() >= kTokens) break;
-        copy(kTileWeights + token, hidden_ + token * params.hidden.stride,
-             tile_.begin + token + copied_row() < tile_.end);
-      }
+    CSAKIT_UNROLL
+    for (int i = 0; i < 4; ++i) copy(i * kRowsPerCopy, weights_[i], true);
+    CSAKIT_UNROLL
+    for (int i = 0; i < ceil_div(kTokens, kRowsPerCopy); ++i) {
+      if (kTokens < kRowsPerCopy && copied_row() >= kTokens) break;
+      copy((4 + i) * kRowsPerCopy, hidden_ + i * hidden_stride_, i * kRowsPerCopy < tokens_);
     }
     commit_copies();
   }
 
-  /// Takes two of a row's eight pieces. Rows that are a multiple of eight apart share a swizzle, and so an address.
-  CSAKIT_DEVICE void multiply(const uint8_t* operands, int piece) {
+  CSAKIT_DEVICE void load(Fragments& to, int place, int slice) const {
     constexpr int kTogether = lesser(kWarpTokens, 16);
     const int lane = lane_index();
-    const uint8_t* rows = operands + first_row() * kTileRowBytes + tile_offset(lane % 16, piece + lane / 16);
-    const uint8_t* tokens = operands + (kTileWeights + first_token()) * kTileRowBytes +
-                            tile_offset((lane / 16 * 8 + lane % 8) % kTogether, piece + lane / 8 % 2);
-    uint32_t a[kWarpRows / 16][4];
+    const uint8_t* rows = operand(place, first_row() + lane % 16, 2 * slice + lane / 16);
+    const uint8_t* tokens =
+        operand(place, first_token() + (lane / 16 * 8 + lane % 8) % kTogether, 2 * slice + lane / 8 % 2);
     CSAKIT_UNROLL
-    for (int m = 0; m < kWarpRows / 16; ++m) load_matrices(rows + 16 * m * kTileRowBytes, a[m]);
-    uint32_t b[4];
-    CSAKIT_UNROLL
-    for (int n = 0; n < kWarpTokens / 8; ++n) {
-      if (n % 2 == 0) load_matrices(tokens + 8 * n * kTileRowBytes, b);
+    for (int tile = 0; tile < Tiles; ++tile) {
       CSAKIT_UNROLL
-      for (int m = 0; m < kWarpRows / 16; ++m)
-        warp_mma<DType::kBf16>(sums_[m][n], a[m], b[n % 2 * 2], b[n % 2 * 2 + 1]);
+      for (int m = 0; m < kWarpRows / 16; ++m) {
+        load_matrices(rows + (tile * kTileWeights + 16 * m) * kTileRowBytes, to.rows[tile][m]);
+      }
+    }
+    CSAKIT_UNROLL
+    for (int n = 0; n < kWarpTokens; n += 16) {
+      load_matrices(tokens + (Tiles * kTileWeights + n) * kTileRowBytes, to.tokens[n / 16]);
     }
   }
 
-  const Tile& tile_;
+  CSAKIT_DEVICE void multiply(const Fragments& from) {
+    CSAKIT_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+      CSAKIT_UNROLL
+      for (int m = 0; m < kWarpRows / 16; ++m) {
+        CSAKIT_UNROLL
+        for (int n = 0; n < kWarpTokens / 8; ++n) {
+          const uint32_t* b = from.tokens[n / 2] + n % 2 * 2;
+          warp_mma<DType::kBf16>(sums_[tile][m][n], from.rows[tile][m], b[0], b[1]);
+        }
+      }
+    }
+  }
+
   uint8_t* memory_;
-  const uint8_t *weights_[2], *hidden_;  ///< The first rows that this thread copies.
-  float sums_[kWarpRows / 16][kWarpTokens / 8][4] = {};
+  const uint8_t *weights_[4], *hidden_;  ///< This thread's first pieces.
+  int64_t hidden_stride_;
+  int rounds_;
+  int tokens_, columns_;  ///< How many there are from this thread's first on.
+  float sums_[Tiles][kWarpRows / 16][kWarpTokens / 8][4] = {};
 };
 
-template <class End>
-__global__ void __launch_bounds__(kProjectionThreads, 2) project_kernel(const __grid_constant__ Projection projection) {
+template <class End, int Tiles>
+__global__ void __launch_bounds__(kProjectionThreads, 1) project_kernel(const __grid_constant__ Projection projection) {
   using Tile = End::Tile;
-  const Tile tile(projection);
-  float* sums = Product(tile).run();
-  // The stages leave no room for what the end shares, so it comes after them.
+  static_assert(Tile::kSumBytes + sizeof(typename End::Shared) <= kRingBytes);
+  Tile tile(projection, Tiles * block_index());
+  Product<Tile, Tiles> product(tile);
+  product.run();
+  // The ring leaves no room for what the end shares, so it comes after it.
+  float* sums = product.sums_memory();
   const End end(tile, *reinterpret_cast<End::Shared*>(sums + Tile::kTokens * Tile::kSumStride));
-  __syncthreads();
-  end.prepare();
-  __syncthreads();
-  end.conclude(sums);
+  CSAKIT_UNROLL
+  for (int i = 0; i < Tiles; ++i) {
+    __syncthreads();
+    product.store_sums(i);
+    if constexpr (End::kReadsPlan) {
+      if (i == 0) end.template prepare<kProjectionThreads>(thread_index());
+    }
+    __syncthreads();
+    end.conclude(sums);
+    tile.first_channel += Tile::kChannels;
+  }
 }
 
 }  // namespace
 
 template <>
 void project<kTarget>(const CompressParams& params, const Tiling& tiling, const Context& context) {
+  const Projection projection(params, tiling);
+  Grid grid = projection.grid(kTileRowBytes + kRingBytes);
+  const auto waves = [&](int tiles) {
+    return ceil_div<int64_t>(grid.blocks / tiles * grid.blocks_y, multiprocessors(context));
+  };
   with_end(params.plan, tiling, [&]<class End>() {
-    constexpr int kBytes = kTileRowBytes + Product<typename End::Tile>::kBytes;
-    static_assert(kBytes <= kSharedBytes &&
-                  kTileRowBytes + End::Tile::kSumBytes + sizeof(typename End::Shared) <= kBytes);
-    const Projection projection(params, tiling);
-    launch_kernel(project_kernel<End>, projection.grid(kBytes), context, projection);
+    auto* kernel = project_kernel<End, 1>;
+    if constexpr (End::kReadsPlan) {
+      // Two tiles take 5/3 of the time of one.
+      if (5 * waves(2) < 3 * waves(1)) kernel = project_kernel<End, 2>, grid.blocks /= 2;
+    }
+    launch_kernel(kernel, grid, context, projection);
   });
 }
 

@@ -4,7 +4,7 @@
 //          kernel ahead still runs. With more tokens L2 and then the tensor cores are the bound, and pairs of blocks
 //          share their copies of the hidden states.
 // Threads: a warpgroup per 64 weight rows. One more warp keeps the weights of a ring of stages coming, and another the
-//          hidden states.
+//          hidden states. A block that pools has two more, which read the plan meanwhile.
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -17,7 +17,7 @@
 namespace csakit {
 namespace {
 
-constexpr int kThreads = kProjectionThreads + 64;
+constexpr int kPlanThreads = 64;
 constexpr int kMaxStages = 12;
 constexpr int kWeightBytes = kTileWeights * kTileRowBytes;
 
@@ -185,7 +185,7 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   using Kernel = Product<Tile>;
   __shared__ typename End::Shared for_end;
   __shared__ typename Kernel::Shared for_product;
-  const Tile tile(projection);
+  const Tile tile(projection, block_index());
   const Kernel product(tile, sources, for_product);
   const End end(tile, for_end);
   if constexpr (Kernel::kSharing > 1) cluster_barrier();
@@ -196,16 +196,18 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   typename Kernel::Mma::Sums sums;
   if (loader < 0) {
     follow_previous();
-    end.prepare();
     product.multiply(sums);
   } else if (loader == 0) {
     if (!projection.constant_weights) wait_for_previous();
     // In a step the scorer needs the second branch first, and the kernels ahead are chains of small loads.
     const bool paced = projection.constant_weights || (in_step && tile.branch_index == 0);
     if (cute::elect_one_sync() != 0) product.load_weights(paced, in_step ? 1 : 2);
-  } else {
+  } else if (!End::kReadsPlan || loader == 1) {
     follow_previous();
     if (cute::elect_one_sync() != 0) product.load_hidden();
+  } else if constexpr (End::kReadsPlan) {
+    follow_previous();
+    end.template prepare<kPlanThreads>(thread_index() % kPlanThreads);
   }
   __syncwarp();
   __syncthreads();
@@ -251,7 +253,7 @@ void project<kTarget>(const CompressParams& params, const Tiling& tiling, const 
     projection.stages = lesser(lesser(ring_bytes(params, Tile::kTokens) / Kernel::kStageBytes, kMaxStages),
                                projection.branches[0].steps_per_part);
     Grid grid = projection.grid(kTileAlignment + greater(projection.stages * Kernel::kStageBytes, Tile::kSumBytes));
-    grid.threads = kThreads;
+    grid.threads += 64 + (End::kReadsPlan ? kPlanThreads : 0);
     grid.cluster = Kernel::kSharing;
     launch_kernel(project_kernel<End>, grid, context, projection, sources);
   });
