@@ -43,7 +43,9 @@ Tiling tiling_for(const CompressParams& params, int tile_tokens, const Context& 
 Tiling choose_tiling(const CompressParams& params, const Context& context) {
   Tiling best;
   int64_t least = INT64_MAX;
-  for (int width = 16; width <= (kHopper && !params.plan.decode ? 256 : kWidestUnpooled); width *= 2) {
+  for (const int width : {16, 32, 64, 128, 192, 256}) {
+    if (width > kWidestUnpooled && (!kHopper || params.plan.decode)) break;
+    if (width == 192 && params.plan.ratio != 4) continue;  // Long windows would cross its tiles.
     const Tiling tiling = tiling_for(params, width, context);
     const int tiles = ceil_div(params.plan.tokens, width);
     const int blocks[] = {tiles * tiling.blocks(params, 0), tiles * tiling.blocks(params, 1)};
@@ -76,9 +78,9 @@ void launch<kTarget>(const CompressParams& params, const Context& context) {
   const Tiling tiling = choose_tiling(params, context);
   if (params.share != Share::kRest) project<kTarget>(params, tiling, context);
   if (params.plan.decode) return end_decode<kTarget>(params, tiling, context);
-  if (tiling.pools) return launch<kTarget>(RowsWork{params, {tiling.tokens}}, context);
+  if (tiling.pools) return launch<kTarget>(RowsWork{params, {tiling.tokens}, true}, context);
   if (tiling.parts[0] > 1) add_parts<kTarget>(params, tiling, context);
-  RowsWork work{params, {}};
+  RowsWork work{params, {}, true};
   work.params.hidden = {};
   launch<kTarget>(work, context);
 }

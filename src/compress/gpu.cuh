@@ -49,6 +49,8 @@ struct Segments {
 struct RowsWork {
   CompressParams params;
   Segments segments;
+  /// The projection lets later kernels start only once all before it have ended, so they may all start at once.
+  bool follows_projection = false;
 };
 
 template <Backend B>

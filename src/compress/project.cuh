@@ -23,7 +23,8 @@ struct Projection {
   Branch branches[2] = {};
   int leading_blocks;  ///< Those of the second branch, which come first.
   int tokens, steps;
-  int stages = 0;  ///< For Hopper's kernel.
+  int stages = 0;               ///< For Hopper's kernel, as is the next.
+  bool shares_weights = false;  ///< Neighbouring blocks have two tiles of the tokens, rather than two of the weights.
   bool constant_weights;
   Tiling tiling;
   CompressParams params;
@@ -68,8 +69,8 @@ class ProjectionTile {
   int begin, end;  ///< The tokens.
   int first_step, steps;
 
-  /// Tiles are numbered as `Projection::grid` lays them along x.
-  CSAKIT_DEVICE ProjectionTile(const Projection& projection, int number)
+  /// Tiles are numbered as `Projection::grid` lays them along x and y.
+  CSAKIT_DEVICE ProjectionTile(const Projection& projection, int number, int token_tile)
       : projection(projection),
         branch_index(number < projection.leading_blocks ? 1 : 0),
         mine(projection.branches[branch_index]),
@@ -77,7 +78,7 @@ class ProjectionTile {
     const int tiles = mine.columns / kTileWeights;  // A power of two.
     part = place >> __popc(tiles - 1);
     first_channel = (place & (tiles - 1)) * kChannels;
-    begin = static_cast<int>(blockIdx.y) * Tokens;
+    begin = token_tile * Tokens;
     end = lesser(begin + Tokens, projection.tokens);
     first_step = part * mine.steps_per_part;
     steps = lesser(mine.steps_per_part, projection.steps - first_step);

@@ -164,7 +164,7 @@ template <class End, int Tiles>
 __global__ void __launch_bounds__(kProjectionThreads, 1) project_kernel(const __grid_constant__ Projection projection) {
   using Tile = End::Tile;
   static_assert(Tile::kSumBytes + sizeof(typename End::Shared) <= kRingBytes);
-  Tile tile(projection, Tiles * block_index());
+  Tile tile(projection, Tiles * block_index(), static_cast<int>(blockIdx.y));
   Product<Tile, Tiles> product(tile);
   product.run();
   // The ring leaves no room for what the end shares, so it comes after it.

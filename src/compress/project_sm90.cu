@@ -2,7 +2,7 @@
 //          narrow as 16 tokens.
 // Traffic: a decode reads the weights once. If they are constant, a block fills its shared memory with them while the
 //          kernel ahead still runs. With more tokens L2 and then the tensor cores are the bound, and pairs of blocks
-//          share their copies of the hidden states.
+//          share their copies of the weights or the hidden states, whichever are larger.
 // Threads: a warpgroup per 64 weight rows. One more warp keeps the weights of a ring of stages coming, and another the
 //          hidden states. A block that pools has two more, which read the plan meanwhile.
 #include <cutlass/arch/barrier.h>
@@ -18,6 +18,7 @@ namespace csakit {
 namespace {
 
 constexpr int kPlanThreads = 64;
+constexpr uint16_t kBothBlocks = 0b11;
 constexpr int kMaxStages = 12;
 constexpr int kWeightBytes = kTileWeights * kTileRowBytes;
 
@@ -38,7 +39,7 @@ class Product {
   static constexpr int kTokens = Tile::kTokens;
   static constexpr int kHiddenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kWeightBytes + kHiddenBytes;
-  /// The blocks that share a tile of hidden states.
+  /// The blocks that share a tile of one operand.
   static constexpr int kSharing = kTokens >= 128 ? 2 : 1;
   using Mma = Wgmma<cute::bfloat16_t, kTokens>;
 
@@ -51,6 +52,10 @@ class Product {
     Barriers stages[kMaxStages];
     uint64_t followed;  ///< Completes once the kernel ahead has ended.
   };
+
+  CSAKIT_DEVICE static bool shares_weights(const Projection& projection) {
+    return kSharing > 1 && projection.shares_weights;
+  }
 
   /// A barrier must follow.
   CSAKIT_DEVICE Product(const Tile& tile, const Sources& sources, Shared& shared)
@@ -94,16 +99,17 @@ class Product {
   /// One thread calls, once the kernel ahead has ended.
   CSAKIT_DEVICE void load_hidden() const {
     constexpr auto kHint = static_cast<uint64_t>(Eviction::kNormal);
-    const int token = block_index() % kSharing * (kTokens / kSharing);
+    const bool shared = kSharing > 1 && !shares_weights(tile_.projection);
+    const int token = shared ? block_index() % kSharing * (kTokens / kSharing) : 0;
     Empty::arrive(followed_);
     fill(0, [&](int stage, int step) {
       uint64_t* full = &barriers_[stage].full;
       uint8_t* to = buffer(stage) + kWeightBytes + token * kTileRowBytes;
       Full::arrive_and_expect_tx(full, kHiddenBytes);
-      if constexpr (kSharing == 1) {
+      if (!shared) {
         cute::SM90_TMA_LOAD_3D::copy(&sources_.hidden, full, kHint, to, column(step), tile_.begin, 0);
       } else {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&sources_.hidden, full, (1 << kSharing) - 1, kHint, to, column(step),
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&sources_.hidden, full, kBothBlocks, kHint, to, column(step),
                                                tile_.begin + token, 0);
       }
     });
@@ -161,11 +167,17 @@ class Product {
   }
 
   CSAKIT_DEVICE void fetch_weights(int stage, int step, uint64_t* barrier) const {
-    const Eviction eviction = gridDim.y == 1 ? Eviction::kFirst : Eviction::kNormal;
+    const bool shared = shares_weights(tile_.projection);
+    const auto hint = static_cast<uint64_t>(gridDim.y == 1 && !shared ? Eviction::kFirst : Eviction::kNormal);
     Full::arrive_and_expect_tx(barrier, kWeightBytes);
+    const auto half = [&](int i) { return buffer(stage) + i * kWeightBytes / 2; };
+    if (shared) {
+      const int i = block_index() % 2;
+      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(maps() + i, barrier, kBothBlocks, hint, half(i), column(step),
+                                                    tile_.first_channel, 0);
+    }
     for (int i = 0; i < 2; ++i) {
-      cute::SM90_TMA_LOAD_3D::copy(maps() + i, barrier, static_cast<uint64_t>(eviction),
-                                   buffer(stage) + i * kWeightBytes / 2, column(step), tile_.first_channel, 0);
+      cute::SM90_TMA_LOAD_3D::copy(maps() + i, barrier, hint, half(i), column(step), tile_.first_channel, 0);
     }
   }
 
@@ -185,7 +197,9 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   using Kernel = Product<Tile>;
   __shared__ typename End::Shared for_end;
   __shared__ typename Kernel::Shared for_product;
-  const Tile tile(projection, block_index());
+  const int paired = Kernel::shares_weights(projection) ? 1 : 0;
+  const int token_tile = static_cast<int>((blockIdx.y << paired) + (blockIdx.x & paired));
+  const Tile tile(projection, block_index() >> paired, token_tile);
   const Kernel product(tile, sources, for_product);
   const End end(tile, for_end);
   if constexpr (Kernel::kSharing > 1) cluster_barrier();
@@ -220,7 +234,7 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   if (loader < 0) end.conclude(product.sums_memory());
   if (!in_step) return;
   __syncthreads();
-  if (thread_index() == 0) raise_flag(tile.mine.flags + (tile.place * gridDim.y + blockIdx.y));
+  if (thread_index() == 0) raise_flag(tile.mine.flags + (tile.place * (gridDim.y << paired) + token_tile));
 }
 
 /// The shared memory for a block's stages. Where more would gain little, it leaves room for a neighbour: the scorer,
@@ -240,7 +254,11 @@ void project<kTarget>(const CompressParams& params, const Tiling& tiling, const 
     using Tile = End::Tile;
     using Kernel = Product<Tile>;
     const int tokens = params.plan.tokens;
-    Sources sources{tile_map(params.hidden, params.hidden_size, tokens, 1, Tile::kTokens / Kernel::kSharing), {}};
+    Projection projection(params, tiling);
+    projection.shares_weights = Kernel::kSharing > 1 && ceil_div(tokens, Tile::kTokens) % 2 == 0 &&
+                                tokens < params.branches[0].columns() + params.branches[1].columns();
+    const int copied_tokens = Tile::kTokens / (projection.shares_weights ? 1 : Kernel::kSharing);
+    Sources sources{tile_map(params.hidden, params.hidden_size, tokens, 1, copied_tokens), {}};
     for (int i = 0; i < params.branch_count; ++i) {
       const BranchParams& branch = params.branches[i];
       const auto map = [&](const Rows& matrix) {
@@ -249,12 +267,12 @@ void project<kTarget>(const CompressParams& params, const Tiling& tiling, const 
       sources.weights[i][0] = map(branch.wkv);
       sources.weights[i][1] = map(branch.wgate);
     }
-    Projection projection(params, tiling);
     projection.stages = lesser(lesser(ring_bytes(params, Tile::kTokens) / Kernel::kStageBytes, kMaxStages),
                                projection.branches[0].steps_per_part);
     Grid grid = projection.grid(kTileAlignment + greater(projection.stages * Kernel::kStageBytes, Tile::kSumBytes));
     grid.threads += 64 + (End::kReadsPlan ? kPlanThreads : 0);
     grid.cluster = Kernel::kSharing;
+    if (projection.shares_weights) grid.blocks *= 2, grid.blocks_y /= 2;
     launch_kernel(project_kernel<End>, grid, context, projection, sources);
   });
 }

@@ -31,6 +31,7 @@ struct Part {
   int first_copier = 0;  ///< The first block that copies.
   int copies = 0;
   bool events = false, online_writes = false;
+  bool releases_early = false;
   bool shared_teams = false;  ///< Whether any team has several records.
 
   CSAKIT_HD int width_bits() const { return branch.width == kEntryWidth ? 9 : 7; }
@@ -240,6 +241,7 @@ __global__ void __launch_bounds__(threads_for(Pieces),
     pool_kernel(const __grid_constant__ Parts parts) {
   const Part part = assuming<Usual>(parts.at[std::is_same_v<Usual, AnyOptions> ? blockIdx.y : 0]);
   const BranchParams& branch = part.branch;
+  if (!part.plan.decode && part.releases_early) release_next();
   if (block_index() >= part.first_copier) return copy_row(part);
   constexpr uint32_t kPairs = Pieces == 1 ? kThreads : kLongChannels / 2;
   const uint32_t pair = blockIdx.x * kPairs + threadIdx.x % kPairs;
@@ -293,7 +295,7 @@ CSAKIT_DEVICE void finish_entry(const CompressParams& params, const BranchParams
   const auto lane = static_cast<int>(threadIdx.x % kLanes);
   if (event >= params.plan.event_count) return;
   const float* pooled = branch.pooled_scratch + int64_t{event} * Width;
-  // The kernel ahead is the one that pools, and it has waited for whatever wrote the plan and the tables.
+  // The pooling or the projection has waited for whatever wrote the plan and the tables.
   const Window window = params.plan.event(event);
   if (!window) return wait_for_previous();
   const EntryWriter<Width, N> writer(params, branch, window, lane);
@@ -324,10 +326,11 @@ int teams_for(const RowsWork& work, int records, bool online_writes) {
   const PlanView& plan = work.params.plan;
   const bool projected = !work.params.hidden;
   if (online_writes || (plan.ratio == 4 && projected)) return records;
-  const int likely = plan.tokens / (projected ? plan.ratio : greater(plan.ratio, work.segments.tile_tokens));
-  const int filling = plan.ratio == 4 ? 128 : 8;
+  constexpr int kFilling = 8;
+  // Two short windows can cross from one segment to the next.
+  const int likely = plan.tokens / (projected ? plan.ratio : work.segments.tile_tokens) * (plan.ratio == 4 ? 2 : 1);
   // Windows that cross segments come at even steps, which an odd number of teams spreads.
-  return lesser(records, greater(greater(likely, filling), ceil_div(records, 32)) | 1);
+  return lesser(records, greater(greater(likely, kFilling), ceil_div(records, 32)) | 1);
 }
 
 template <int Ratio, int Pieces>
@@ -360,6 +363,7 @@ void pool(const RowsWork& work, const Context& context, bool events, bool writes
       .plan = plan, .branch = {}, .segments = work.segments, .events = events, .online_writes = writes && plan.online};
   part.records = events ? plan.event_count : part.online_writes ? plan.write_count : 0;
   part.teams = teams_for(work, part.records, part.online_writes);
+  part.releases_early = events && work.follows_projection;
   part.shared_teams = part.teams < part.records;
   part.copies = writes && !plan.online ? plan.write_count : 0;
   const int pieces = plan.ratio == 4 || (plan.online && plan.decode) ? 1 : kLongPieces;

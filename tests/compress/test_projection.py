@@ -70,15 +70,17 @@ def test_requests_in_step_close_long_windows_together(device, state_dtype, index
     Layer(device, [127] * 20, 1, ratio=128, hidden=136, index=index, state_dtype=state_dtype).run()
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("mode", [{}, RING_128], ids=["ratio4", "ratio128"])
-def test_the_widest_tiles(device, mode):
-    tokens = 2200 if mode else 900
+@pytest.mark.parametrize(
+    ("mode", "tokens"), [sanitized({}, 500), sanitized({}, 900), ({}, 1500), sanitized(RING_128, 2200)]
+)
+def test_the_widest_tiles(device, mode, tokens):
     Layer(device, [5], tokens, hidden=328, **mode).run([tokens])
 
 
 @pytest.mark.parametrize("mode", [{}, RING_128, ONLINE_128], ids=["ratio4", "ring", "online"])
-@pytest.mark.parametrize("new_lens", [None, [3, 1, 4], [100, 129, 71]], ids=["decode", "drafts", "prefill"])
+@pytest.mark.parametrize(
+    "new_lens", [None, [3, 1, 4], [100, 129, 71], [129, 130, 131]], ids=["decode", "drafts", "prefill", "pooled"]
+)
 def test_constant_weights_in_a_graph_equal_steps_one_at_a_time(cuda, mode, new_lens):
     """No host delay separates the kernels of a graph, so each call starts while the one before still runs."""
     options = {"hidden": 4096, "exact": False, **mode}
