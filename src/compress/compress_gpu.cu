@@ -6,6 +6,7 @@ namespace {
 
 /// The widest tile of tokens whose sums are written out whole.
 constexpr int kWidestUnpooled = 128;
+constexpr int kMostNeighbours = kHopper ? 1 : 2;
 
 int weight_tiles(const BranchParams& branch) { return branch.columns() / kTileWeights; }
 int weight_tiles(const CompressParams& params) {
@@ -16,17 +17,17 @@ int weight_tiles(const CompressParams& params) {
 /// They never fall as tokens are added.
 int scratch_rows(const CompressParams& params, int branch, const Context& context) {
   const int tokens = params.plan.tokens;
-  return clamped((1 + branch) * multiprocessors(context) * kWidestUnpooled / weight_tiles(params), tokens,
-                 kMostParts * tokens);
+  const int tiles = kMostNeighbours * multiprocessors(context);
+  return clamped((1 + branch) * tiles * kWidestUnpooled / weight_tiles(params), tokens, kMostParts * tokens);
 }
 
 /// Fills the GPU if it can. In a step the second branch gets the blocks that the first leaves over, since the scorer
 /// waits for it.
-Tiling tiling_for(const CompressParams& params, int tile_tokens, const Context& context) {
-  Tiling tiling{tile_tokens};
+Tiling tiling_for(const CompressParams& params, int tile_tokens, int neighbours, const Context& context) {
+  Tiling tiling{.tokens = tile_tokens, .neighbours = neighbours};
   const int tokens = params.plan.tokens;
   const int steps = ceil_div(params.hidden_size, kStepColumns);
-  const int blocks = multiprocessors(context) / ceil_div(tokens, tile_tokens);
+  const int blocks = neighbours * multiprocessors(context) / ceil_div(tokens, tile_tokens);
   for (int i = 0; i < params.branch_count && !params.batch_invariant && tile_tokens <= kWidestUnpooled; ++i) {
     const bool urgent = i == 1 && params.share != Share::kAll;
     const int wanted =
@@ -43,17 +44,23 @@ Tiling tiling_for(const CompressParams& params, int tile_tokens, const Context& 
 Tiling choose_tiling(const CompressParams& params, const Context& context) {
   Tiling best;
   int64_t least = INT64_MAX;
-  for (const int width : {16, 32, 64, 128, 192, 256}) {
-    if (width > kWidestUnpooled && (!kHopper || params.plan.decode)) break;
-    if (width == 192 && params.plan.ratio != 4) continue;  // Long windows would cross its tiles.
-    const Tiling tiling = tiling_for(params, width, context);
+  const auto consider = [&](int width, int neighbours = 1) {
+    const Tiling tiling = tiling_for(params, width, neighbours, context);
     const int tiles = ceil_div(params.plan.tokens, width);
     const int blocks[] = {tiles * tiling.blocks(params, 0), tiles * tiling.blocks(params, 1)};
-    if (params.share != Share::kAll && greater(blocks[0], blocks[1]) > kMostFlags) continue;
-    const int64_t read = int64_t{2} * ceil_div(params.hidden_size, tiling.parts[0]) * (kTileWeights + width);
-    const int64_t written = tiling.pools ? 0 : 4 * kTileWeights * width;
-    const int64_t bytes = ceil_div(blocks[0] + blocks[1], multiprocessors(context)) * (read + 3 * written);
+    if (params.share != Share::kAll && greater(blocks[0], blocks[1]) > kMostFlags) return;
+    const int weights = neighbours * kTileWeights;
+    const int64_t read = int64_t{2} * ceil_div(params.hidden_size, tiling.parts[0]) * (weights + width);
+    const int64_t written = tiling.pools ? 0 : 4 * weights * width;
+    const int64_t bytes = ceil_div(blocks[0] + blocks[1], neighbours * multiprocessors(context)) * (read + 3 * written);
     if (bytes < least) least = bytes, best = tiling;
+  };
+  for (int width = 16; width <= kWidestUnpooled; width *= 2) consider(width);
+  if constexpr (!kHopper) {
+    consider(kWidestUnpooled, kMostNeighbours);
+  } else if (!params.plan.decode) {
+    if (params.plan.ratio == 4) consider(192);  // Long windows would cross its tiles.
+    consider(256);
   }
   return best;
 }

@@ -24,9 +24,11 @@ inline constexpr int kMostParts = 8;
 struct Tiling {
   int tokens = 0;         ///< Of a tile.
   int parts[2] = {1, 1};  ///< By branch.
+  int neighbours = 1;     ///< The tiles of weights that a block takes: two at most, and one on Hopper.
   bool pools = false;
 
-  /// The blocks that project one tile of tokens for a branch.
+  /// The tiles that one tile of tokens meets in a branch, over all parts. Each takes a block, unless it has
+  /// `neighbours`.
   [[nodiscard]] CSAKIT_HD int blocks(const CompressParams& params, int branch) const {
     return params.branches[branch].columns() / kTileWeights * parts[branch];
   }

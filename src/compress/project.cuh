@@ -45,7 +45,7 @@ struct Projection {
 
   /// Along x lie the branches, in each its parts, and in each its tiles of weights. Along y lie the tiles of tokens.
   [[nodiscard]] Grid grid(int shared_bytes) const {
-    return {leading_blocks + tiling.blocks(params, 0), kProjectionThreads, shared_bytes,
+    return {(leading_blocks + tiling.blocks(params, 0)) / tiling.neighbours, kProjectionThreads, shared_bytes,
             ceil_div(tokens, tiling.tokens)};
   }
 };

@@ -1,5 +1,5 @@
 // Maths:   sums = weights * hidden^T in bf16 with fp32 sums. Every tile shape sums a part in the same order.
-// Traffic: a decode reads the weights once. A prefill is bound by L2, so in a long one a block takes two tiles of the
+// Traffic: a decode reads the weights once. A prefill is bound by L2, so there a block takes two tiles of the
 //          weights, which moves 48 KB in a step where two blocks would move 64.
 // Threads: four warps share each tile's rows and two its tokens. cp.async keeps a ring of operands full, and a warp
 //          loads the fragments of one slice of 16 columns while it multiplies those of the last.
@@ -169,7 +169,8 @@ __global__ void __launch_bounds__(kProjectionThreads, 1) project_kernel(const __
   product.run();
   // The ring leaves no room for what the end shares, so it comes after it.
   float* sums = product.sums_memory();
-  const End end(tile, *reinterpret_cast<End::Shared*>(sums + Tile::kTokens * Tile::kSumStride));
+  auto& shared = *reinterpret_cast<End::Shared*>(sums + Tile::kTokens * Tile::kSumStride);
+  const End end(tile, shared);
   CSAKIT_UNROLL
   for (int i = 0; i < Tiles; ++i) {
     __syncthreads();
@@ -178,7 +179,8 @@ __global__ void __launch_bounds__(kProjectionThreads, 1) project_kernel(const __
       if (i == 0) end.template prepare<kProjectionThreads>(thread_index());
     }
     __syncthreads();
-    end.conclude(sums);
+    // Both tiles pool the same windows.
+    End::kReadsPlan ? end.conclude(sums) : End(tile, shared).conclude(sums);
     tile.first_channel += Tile::kChannels;
   }
 }
@@ -188,17 +190,12 @@ __global__ void __launch_bounds__(kProjectionThreads, 1) project_kernel(const __
 template <>
 void project<kTarget>(const CompressParams& params, const Tiling& tiling, const Context& context) {
   const Projection projection(params, tiling);
-  Grid grid = projection.grid(kTileRowBytes + kRingBytes);
-  const auto waves = [&](int tiles) {
-    return ceil_div<int64_t>(grid.blocks / tiles * grid.blocks_y, multiprocessors(context));
-  };
   with_end(params.plan, tiling, [&]<class End>() {
     auto* kernel = project_kernel<End, 1>;
-    if constexpr (End::kReadsPlan) {
-      // Two tiles take 5/3 of the time of one.
-      if (5 * waves(2) < 3 * waves(1)) kernel = project_kernel<End, 2>, grid.blocks /= 2;
+    if constexpr (End::Tile::kTokens == 128) {
+      if (tiling.neighbours == 2) kernel = project_kernel<End, 2>;
     }
-    launch_kernel(kernel, grid, context, projection);
+    launch_kernel(kernel, projection.grid(kTileRowBytes + kRingBytes), context, projection);
   });
 }
 
