@@ -27,7 +27,9 @@ Tiling tiling_for(const CompressParams& params, int tile_tokens, int neighbours,
   Tiling tiling{.tokens = tile_tokens, .neighbours = neighbours};
   const int tokens = params.plan.tokens;
   const int steps = ceil_div(params.hidden_size, kStepColumns);
-  const int blocks = neighbours * multiprocessors(context) / ceil_div(tokens, tile_tokens);
+  // A decode that closes long windows is up to a tenth faster if the projection leaves some multiprocessors idle.
+  const int idle = kHopper && params.plan.decode && params.plan.ratio != 4 ? multiprocessors(context) / 16 : 0;
+  const int blocks = neighbours * (multiprocessors(context) - idle) / ceil_div(tokens, tile_tokens);
   for (int i = 0; i < params.branch_count && !params.batch_invariant && tile_tokens <= kWidestUnpooled; ++i) {
     const bool urgent = i == 1 && params.share != Share::kAll;
     const int wanted =
