@@ -37,6 +37,37 @@ struct UsualFinish {
   }
 };
 
+/// What `UsualFinish` leaves open. Each line of parameters is a cache miss, which a kernel of a microsecond feels.
+struct FewEntries {
+  uint8_t *events, *rows;
+  int64_t event_stride, row_stride;
+  void* locations;
+  const void* weight;
+  RopeTable rope;
+  Cache cache;
+  int count, tokens, ratio;
+  float eps;
+  bool decode;
+
+  static FewEntries of(const CompressParams& call) {
+    const PlanView& plan = call.plan;
+    const BranchParams& branch = call.branches[0];
+    return {plan.events.data,   branch.rows.data, plan.events.stride, branch.rows.stride, call.locations.data,
+            branch.norm_weight, call.rope,        branch.cache,       plan.event_count,   plan.tokens,
+            plan.ratio,         call.eps,         plan.decode};
+  }
+
+  CSAKIT_DEVICE FinishParams expanded() const {
+    FinishParams params;
+    CompressParams& call = params.call;
+    BranchParams& branch = call.branches[0];
+    call.plan.events = {events, event_stride}, call.plan.tokens = tokens, call.plan.ratio = ratio;
+    call.plan.decode = decode, call.locations.data = locations, call.rope = rope, call.eps = eps;
+    branch.rows = {rows, row_stride}, branch.norm_weight = weight, branch.cache = cache;
+    return params;
+  }
+};
+
 /// `FinishParams::finish` with all loads in one round. The record is nearly always older than the kernel ahead, so it
 /// is read before the wait, as a guess, and again with the data. No record leads outside the arguments.
 template <int Width, int N>
@@ -75,7 +106,17 @@ CSAKIT_DEVICE void finish_by_guess(FinishParams params, int event, int lane, boo
   }
 }
 
-template <int Width, class Usual, bool Guesses = false>
+template <int Width>
+__global__ void __launch_bounds__(kThreads) few_entries_kernel(const __grid_constant__ FewEntries few) {
+  constexpr int kChannels = channels_per_lane(Width);
+  constexpr int kLanes = Width / kChannels;
+  const int event = block_index() * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes) % (kThreads / kLanes);
+  const bool real = kLanes == kThreads || event < few.count;
+  finish_by_guess<Width, kChannels>(assuming<UsualFinish<Width>>(few.expanded()), real ? event : few.count - 1,
+                                    thread_index() % kLanes, real);
+}
+
+template <int Width, class Usual>
 __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ FinishParams given) {
   constexpr int kChannels = channels_per_lane(Width);
   constexpr int kLanes = Width / kChannels;
@@ -83,7 +124,6 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   const int count = params.call.plan.event_count;
   const int event = block_index() * (kThreads / kLanes) + static_cast<int>(threadIdx.x / kLanes);
   const int place = lesser(event, count - 1);
-  if constexpr (Guesses) return finish_by_guess<Width, kChannels>(params, place, settled_lane<kLanes>(), event < count);
   // A value from each line of the parameters that is first needed after the wait.
   auto locations = reinterpret_cast<uintptr_t>(params.call.locations.data);
   int64_t pages = params.call.branches[0].cache.pages;
@@ -98,8 +138,9 @@ template <int Width>
 void launch_for(const FinishParams& params, const Context& context) {
   const Grid grid{ceil_div(params.call.plan.event_count, kThreads * channels_per_lane(Width) / Width), kThreads};
   using Usual = UsualFinish<Width>;
-  auto* usual = grid.blocks <= kFewBlocks ? finish_kernel<Width, Usual, true> : finish_kernel<Width, Usual>;
-  launch_kernel(is_usual<Usual>(params) ? usual : finish_kernel<Width, EveryFinish>, grid, context, params);
+  if (!is_usual<Usual>(params)) return launch_kernel(finish_kernel<Width, EveryFinish>, grid, context, params);
+  if (grid.blocks > kFewBlocks) return launch_kernel(finish_kernel<Width, Usual>, grid, context, params);
+  launch_kernel(few_entries_kernel<Width>, grid, context, FewEntries::of(params.call));
 }
 
 }  // namespace
