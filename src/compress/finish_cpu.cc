@@ -7,11 +7,14 @@
 namespace csakit {
 
 template <>
-void launch<kTarget>(const FinishParams& params, const Context& context) {
+void launch<kTarget>(const FinishParams& given, const Context& context) {
   constexpr int kTaskEvents = 64;
-  for_each_index(context.threads, params.call.plan.event_count, kTaskEvents, [&](int64_t index) {
+  for_each_index(context.threads, given.call.plan.event_count, kTaskEvents, [&](int64_t index) {
     const auto event = static_cast<int>(index);
-    if (!params.closing(event)) return;
+    if (!given.closing(event)) return;
+    // It always stores. Unless GCC sees that in a copy, it warns of angles that were never loaded.
+    FinishParams params = given;
+    params.call.branches[0].stores = true;
     if (params.call.branches[0].width == kEntryWidth) return params.finish<kEntryWidth, kEntryWidth>(event);
     params.finish<kIndexWidth, kIndexWidth>(event);
   });

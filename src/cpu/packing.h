@@ -29,7 +29,7 @@ CSAKIT_INLINE void load_square(const uint8_t* source, int64_t stride, int count,
     return;
   }
   Bits ragged[kLanes];
-#pragma GCC unroll 1
+  CSAKIT_ROLLED
   for (int i = 0; i < kLanes; ++i) ragged[i] = load_bits(source + lesser(i, count - 1) * stride, bytes);
   CSAKIT_UNROLLED
   for (int i = 0; i < kLanes; ++i) square[i] = ragged[i];

@@ -17,6 +17,7 @@
 #define CSAKIT_INLINE inline __attribute__((always_inline))
 /// An array of vectors stays in registers only if every loop over it is unrolled.
 #define CSAKIT_UNROLLED _Pragma("GCC unroll 32")
+#define CSAKIT_ROLLED _Pragma("GCC unroll 1")
 
 namespace csakit::inline CSAKIT_TARGET {
 
@@ -70,6 +71,14 @@ CSAKIT_INLINE Bits load_bits(const void* address, int bytes = kVectorBytes) {
   RawBits bits;
   memcpy(&bits, address, kVectorBytes);
   return Bits(bits);
+}
+
+/// Two adjacent words in every pair of lanes.
+CSAKIT_INLINE Bits broadcast_pair(const uint32_t* words) {
+  using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
+  uint64_t pair;
+  memcpy(&pair, words, sizeof(pair));
+  return Bits(reinterpret_cast<RawBits>(Pairs{} + pair));
 }
 
 /// Where a prefetch is wanted. The values are those of `__builtin_prefetch`.
@@ -137,13 +146,14 @@ CSAKIT_INLINE uint32_t bits_of(Floats::mask_type mask) {
 #endif
 }
 
+/// Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the low bits.
+inline constexpr float kExponentRounder = 0x1.8p23F + 127;
+
 /// e^x for x up to 88, within 2e-7 of its size. It is exactly 1 at 0, is 0 below -87.7, and keeps NaN.
 CSAKIT_INLINE Floats exponential(Floats x) {
-  // Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
   x = larger(-88.0F, x);
-  const Floats shifted = multiply_add(x, 1.44269504F, kRounder);
-  const Floats power = shifted - kRounder;
+  const Floats shifted = multiply_add(x, 1.44269504F, kExponentRounder);
+  const Floats power = shifted - kExponentRounder;
   const Floats rest = multiply_add(power, 2.12194440e-4F, multiply_add(power, -0.693359375F, x));
   // Taylor's series, two terms at a time to shorten the chain of dependent operations.
   const Floats square = rest * rest;

@@ -47,33 +47,32 @@ struct Cache {
 };
 
 #ifndef __CUDA_ARCH__
-/// `code(i)` for every i. The loops are flat so that the compiler vectorises them, and apart so that it narrows once.
-template <int N, int CodeBits>
-CSAKIT_HD Words<N * CodeBits / 32> packed_codes(const auto& code) {
+/// The loops are flat so that the compiler vectorises them, and apart so that it narrows once.
+template <int N>
+CSAKIT_HD Words<N / 8> e2m1_codes(const float* values) {
   uint32_t wide[N];
-  for (int i = 0; i < N; ++i) wide[i] = code(i);
+  for (int i = 0; i < N; ++i) wide[i] = to_e2m1(values[i]);
   uint8_t bytes[N];
   for (int i = 0; i < N; ++i) bytes[i] = static_cast<uint8_t>(wide[i]);
-  if constexpr (CodeBits == 4) {
-    uint16_t pairs[N / 2];
-    memcpy(pairs, bytes, sizeof(pairs));
-    for (int i = 0; i < N / 2; ++i) bytes[i] = static_cast<uint8_t>(pairs[i] | pairs[i] >> 4);
-  }
-  return Words<N * CodeBits / 32>::load(bytes);
+  uint16_t pairs[N / 2];
+  memcpy(pairs, bytes, sizeof(pairs));
+  for (int i = 0; i < N / 2; ++i) bytes[i] = static_cast<uint8_t>(pairs[i] | pairs[i] >> 4);
+  return Words<N / 8>::load(bytes);
 }
 #endif
 
 template <int N>
 CSAKIT_HD Words<N / 4> e4m3_codes(const float* values, float factor) {
   Words<N / 4> words;
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
   CSAKIT_UNROLL
   for (int i = 0; i < N; i += 4) {
     words.at[i / 4] = to_e4m3_pair(values[i] * factor, values[i + 1] * factor) |
                       to_e4m3_pair(values[i + 2] * factor, values[i + 3] * factor) << 16;
   }
 #else
-  words = packed_codes<N, 8>([&](int i) { return to_e4m3(values[i] * factor); });
+  static_assert(vectors::kServe<N>);
+  vectors::to_e4m3<N>(values, factor, words.at);
 #endif
   return words;
 }
@@ -143,7 +142,7 @@ struct IndexCodes {
       words.at[i / 8] = word;
     }
 #else
-    words = packed_codes<N, 4>([&](int i) { return to_e2m1(scaled[i]); });
+    words = e2m1_codes<N>(scaled);
 #endif
     CSAKIT_UNROLL
     for (int distance = kFp4Group / kSpan; distance < kIndexWidth / N; distance *= 2) {

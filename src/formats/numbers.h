@@ -70,13 +70,19 @@ CSAKIT_HD float inverse_scale(float scale) {
 
 CSAKIT_HD float from_bf16(uint32_t code) { return bits_as<float>(code << 16); }
 
+/// Rounds a number's bits to bf16, in their upper half. `Bits` may be a CPU's vector.
+template <class Bits>
+CSAKIT_HD Bits bf16_on_top(Bits bits) {
+  return bits + 0x7FFFU + ((bits >> 16) & 1U);
+}
+
 /// Rounds to nearest even. NaN becomes 0x7FFF.
 CSAKIT_HD uint32_t to_bf16(float value) {
 #ifdef __CUDA_ARCH__
   return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
   const auto bits = bits_as<uint32_t>(value);
-  return (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+  return (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FFFU : bf16_on_top(bits) >> 16;
 #endif
 }
 
@@ -105,18 +111,22 @@ CSAKIT_HD uint32_t to_f16(float value) {
 #endif
 }
 
-/// Clamps to +-448 and rounds to nearest even. NaN becomes +448.
-CSAKIT_HD uint32_t to_e4m3(float value) {
+/// `to_e4m3` of a float or of each lane of a CPU's vector.
+template <class Bits, class Float>
+CSAKIT_HD Bits e4m3_code(Float value) {
   // No comparison picks between values, since a host compiler vectorises those poorly.
-  const auto bits = bits_as<uint32_t>(value);
-  const uint32_t size = bits & 0x7FFFFFFFU;
-  const uint32_t sign = (bits & ~(0x7F800000U - size)) >> 31;
-  const uint32_t magnitude = lesser(size, bits_as<uint32_t>(float{kE4m3Max}));
-  const uint32_t binade = greater(magnitude & 0x7F800000U, 121U << 23);
+  const auto bits = bits_as<Bits>(value);
+  const Bits size = bits & 0x7FFFFFFFU;
+  const Bits sign = (bits & ~(0x7F800000U - size)) >> 31;
+  const Bits magnitude = lesser<Bits>(size, Bits{} + bits_as<uint32_t>(float{kE4m3Max}));
+  const Bits binade = greater<Bits>(magnitude & 0x7F800000U, Bits{} + (121U << 23));
   // The last place of this is the code's step, so the addition does the rounding. Its 56 takes off the binade's bias.
-  const auto rounder = bits_as<float>(binade + (20U << 23) + 56);
-  return ((bits_as<uint32_t>(bits_as<float>(magnitude) + rounder) + (binade >> 20)) & 0x7FU) | sign << 7;
+  const auto rounder = bits_as<Float>(binade + (20U << 23) + 56);
+  return ((bits_as<Bits>(bits_as<Float>(magnitude) + rounder) + (binade >> 20)) & 0x7FU) | sign << 7;
 }
+
+/// Clamps to +-448 and rounds to nearest even. NaN becomes +448.
+CSAKIT_HD uint32_t to_e4m3(float value) { return e4m3_code<uint32_t>(value); }
 
 CSAKIT_HD float from_e4m3(uint32_t code) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890

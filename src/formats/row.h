@@ -12,6 +12,10 @@
 #include "core/views.h"
 #include "formats/numbers.h"
 
+#ifndef __CUDACC__
+#include "formats/vectors.h"
+#endif
+
 namespace csakit {
 
 inline constexpr int kRopeWidth = 64;
@@ -51,8 +55,10 @@ struct Words {
         static_cast<uint32_t*>(address)[i] = at[i];
       }
     }
-#else
+#elif defined(__CUDACC__)
     memcpy(address, at, sizeof(at));
+#else
+    vectors::copy<sizeof(at)>(address, at);
 #endif
   }
 
@@ -125,6 +131,11 @@ struct EarlyFloats {
   }
 
   CSAKIT_HD void unpack(float* __restrict values) const {
+#ifndef __CUDACC__
+    if constexpr (vectors::kServe<N>) {
+      if (type == DType::kBf16) return vectors::from_bf16<N>(address, values);
+    }
+#endif
     if (type == DType::kF32) {
       for (int64_t i = 0; i < N; ++i) values[i] = element<float>(i);
     } else if (type == DType::kBf16) {
@@ -151,6 +162,12 @@ CSAKIT_HD void load_floats(const void* array, DType type, int first, float* valu
 template <int N>
 CSAKIT_HD Words<N / 2> bf16_codes(const float* values) {
   Words<N / 2> words;
+#ifndef __CUDACC__
+  if constexpr (vectors::kServe<N>) {
+    vectors::to_bf16<N>(values, words.at);
+    return words;
+  }
+#endif
   CSAKIT_UNROLL
   for (int i = 0; i < N / 2; ++i) words.at[i] = to_bf16_pair(values[2 * i], values[2 * i + 1]);
   return words;
@@ -230,6 +247,9 @@ struct RopeTable {
 /// RoPE of N adjacent values, by N / 2 cosines and sines. A direction of -1 undoes it.
 template <int N>
 CSAKIT_HD void turn_pairs(float* values, const float* angles, float direction = 1) {
+#ifndef __CUDACC__
+  if constexpr (vectors::kServe<N>) return vectors::turn_pairs<N>(values, angles, direction);
+#endif
   CSAKIT_UNROLL
   for (int i = 0; i < N; i += 2) {
     const float a = values[i];
@@ -256,6 +276,11 @@ struct Row {
   }
 
   CSAKIT_HD void round_to(DType type) {
+#ifndef __CUDACC__
+    if constexpr (vectors::kServe<N>) {
+      if (type == DType::kBf16) return vectors::round_to_bf16<N>(v);
+    }
+#endif
     if (type == DType::kBf16) {
       const auto codes = bf16_codes<N>(v);
       PackedFloats<N> packed;
@@ -357,15 +382,14 @@ struct Row {
   CSAKIT_HD float group_amax(int offset, float least = 1e-4F) const {
     constexpr uint32_t kInfinity = 0x7F800000U;
     auto amax = bits_as<uint32_t>(least);
+#ifdef __CUDACC__
     CSAKIT_UNROLL
     for (int i = 0; i < lesser(N, Group); ++i) {
-#ifdef __CUDA_ARCH__
-      amax = __float_as_uint(fmaxf(__uint_as_float(amax), fabsf(v[offset + i])));
-#else
-      const uint32_t magnitude = bits_as<uint32_t>(v[offset + i]) & 0x7FFFFFFFU;
-      amax = greater(amax, magnitude & (magnitude > kInfinity ? 0U : ~0U));
-#endif
+      amax = bits_as<uint32_t>(fmaxf(bits_as<float>(amax), fabsf(v[offset + i])));
     }
+#else
+    amax = bits_as<uint32_t>(vectors::amax<Group>(v + offset, least));
+#endif
     return bits_as<float>(lesser(largest_of<Group / N>(amax), kInfinity - 1));
   }
 

@@ -26,14 +26,30 @@ struct DispatchParams {
   /// N columns from `column` on. Every lane of the group calls.
   template <int Group, int N>
   CSAKIT_HD void quantize(uint32_t token, int column, bool real = true) const {
+    const auto values = load<Group, N>(token, column);
+    const GroupScale group = scale_of(values);
+    if (real) store(token, column, values, group);
+  }
+
+  // The steps of `quantize`.
+  template <int Group, int N>
+  CSAKIT_HD Row<Group, N> load(uint32_t token, int column) const {
     const auto packed = EarlyFloats<N>::load(hidden.row(token), DType::kBf16, column);
     const uint32_t keep = is_padding(token) ? 0U : ~0U;
     Row<Group, N> values;
     packed.unpack(values.v);
     CSAKIT_UNROLL
     for (float& value : values.v) value = bits_as<float>(bits_as<uint32_t>(value) & keep);
-    const auto group = GroupScale::power_of_two_for(values.template group_amax<Group>(0, kLeastAmax));
-    if (!real) return;
+    return values;
+  }
+
+  template <int Group, int N>
+  CSAKIT_HD static GroupScale scale_of(const Row<Group, N>& values) {
+    return GroupScale::power_of_two_for(values.template group_amax<Group>(0, kLeastAmax));
+  }
+
+  template <int Group, int N>
+  CSAKIT_HD void store(uint32_t token, int column, const Row<Group, N>& values, GroupScale group) const {
     e4m3_codes<N>(values.v, group.factor).store(codes.row(token) + column);
     const auto place = static_cast<uint32_t>(column);
     if (place % Group != 0) return;

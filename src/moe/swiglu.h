@@ -41,28 +41,21 @@ struct SwigluParams {
   template <int Group, int N, class Math, class Wait = NoWait>
   CSAKIT_HD void write_coded(int64_t expert, int64_t row, int column, bool real = true, const Wait& wait = {}) const {
     const Sources from = sources<N>(expert, row, column);
-    const auto place = static_cast<uint32_t>(column);
-    uint8_t* target = output.row(expert, row) + place;
-    uint8_t* scale = scales.address(row, place / Group) + expert * expert_scale_stride;
-    wait(from.gates, from.ups, target, scale);
-    auto values = activate<Group, N, Math>(from);
-    if (rounds) values.round_to(DType::kBf16);
-    const float amax = values.template group_amax<Group>(0, kLeastAmax);
-    GroupScale group = GroupScale::power_of_two_for(amax);
-    if (!power_of_two) {
-      group.scale = amax * (1 / kE4m3Max);
-      // Products of bf16 values often tie between two codes, so the factor is made as SGLang's is.
-      group.factor = rounds ? kE4m3Max * Math::reciprocal(amax) : Math::reciprocal(group.scale);
-    }
-    if (!real) return;
-    const auto codes = rounds ? e4m3_codes_or_nan<N>(values.v, group.factor) : e4m3_codes<N>(values.v, group.factor);
-    codes.store_aligned(target);
-    if (place % Group == 0) scales.write(scale, group.scale);
+    const Targets to = targets<Group>(expert, row, column);
+    wait(from.gates, from.ups, to.codes, to.scale);
+    const auto values = to_code<Group, N, Math>(from);
+    const GroupScale group = scale_of<Math>(values);
+    if (real) store_coded(to, values, group);
   }
 
- private:
+  // The steps of `write_coded`.
   struct Sources {
     const uint8_t *gates, *ups;
+  };
+
+  struct Targets {
+    uint8_t *codes, *scale;
+    bool first;  ///< Of the group's lanes.
   };
 
   template <int N>
@@ -74,6 +67,39 @@ struct SwigluParams {
     return {gates, gates + apart * size_of(input.dtype)};
   }
 
+  template <int Group>
+  CSAKIT_HD Targets targets(int64_t expert, int64_t row, uint32_t column) const {
+    return {output.row(expert, row) + column, scales.address(row, column / Group) + expert * expert_scale_stride,
+            column % Group == 0};
+  }
+
+  template <int Group, int N, class Math>
+  CSAKIT_HD Row<Group, N> to_code(const Sources& from) const {
+    auto values = activate<Group, N, Math>(from);
+    if (rounds) values.round_to(DType::kBf16);
+    return values;
+  }
+
+  template <class Math, int Group, int N>
+  CSAKIT_HD GroupScale scale_of(const Row<Group, N>& values) const {
+    const float amax = values.template group_amax<Group>(0, kLeastAmax);
+    GroupScale group = GroupScale::power_of_two_for(amax);
+    if (!power_of_two) {
+      group.scale = amax * (1 / kE4m3Max);
+      // Products of bf16 values often tie between two codes, so the factor is made as SGLang's is.
+      group.factor = rounds ? kE4m3Max * Math::reciprocal(amax) : Math::reciprocal(group.scale);
+    }
+    return group;
+  }
+
+  template <int Group, int N>
+  CSAKIT_HD void store_coded(const Targets& to, const Row<Group, N>& values, GroupScale group) const {
+    const auto codes = rounds ? e4m3_codes_or_nan<N>(values.v, group.factor) : e4m3_codes<N>(values.v, group.factor);
+    codes.store_aligned(to.codes);
+    if (to.first) scales.write(to.scale, group.scale);
+  }
+
+ private:
   template <int Group, int N, class Math>
   CSAKIT_HD Row<Group, N> activate(const Sources& from) const {
     auto gates = load<Group, N>(from.gates);
@@ -82,7 +108,7 @@ struct SwigluParams {
       CSAKIT_UNROLL
       for (int i = 0; i < N; ++i) {
         gates.v[i] = at_most(gates.v[i], limit);
-        ups.v[i] = at_most(-at_most(-ups.v[i], limit), limit);
+        ups.v[i] = at_most(at_least(ups.v[i], -limit), limit);
       }
     }
     Math::silu(gates.v);
@@ -109,6 +135,14 @@ struct SwigluParams {
     return fminf(value, bound);
 #else
     return value < bound ? value : bound;
+#endif
+  }
+
+  CSAKIT_HD static float at_least(float value, float bound) {
+#ifdef __CUDA_ARCH__
+    return -fminf(-value, -bound);
+#else
+    return value > bound ? value : bound;
 #endif
   }
 };

@@ -36,6 +36,14 @@ def test_rope_turns_the_last_channels_at_any_alignment(device, dtype, width, gap
         expect_within(copies[name].read(name).flatten(0, 1), tokens.rope(heads, freqs, positions, inverse), name)
 
 
+def test_rope_rounds_each_product_so_that_all_paths_agree(device):
+    given, freqs = torch.randn(50, 3, 64), random_freqs(50)
+    (a, b), (cos, sin) = (pairs.unflatten(-1, (32, 2)).unbind(-1) for pairs in (given, freqs[:, None]))
+    heads = given.to(device, copy=True)
+    csakit.rope(heads, torch.arange(50, device=device), freqs.to(device))
+    expect_same(heads, torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(2), "heads")
+
+
 def test_the_inverse_undoes_rope(device):
     given, positions = torch.randn(9, 3, 128), torch.randint(1000, (9,)).to(device)
     heads, freqs = given.to(device, copy=True), csakit.rotary_table(1000, device=device)
