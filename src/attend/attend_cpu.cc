@@ -1,12 +1,13 @@
 // Maths:   for each tile of entries E: logits = E Q^T, then sums = sums * rescale + weights^T E.
 // Traffic: an entry is decoded once for each task, against 2 kFLOP a head; bound by the two tile products. Heads lie
 //          across the lanes of the logits, so neither the entries nor the softmax need a transposition.
-// Threads: a task is up to 64 heads of one token. A head's bits do not depend on the others.
+// Threads: a task is up to 64 heads of one token. A head's bits do not depend on the tasks.
 #include "attend/params.h"
 #include "cpu/codings.h"
 #include "cpu/packing.h"
 #include "cpu/product.h"
 #include "cpu/threads.h"
+#include "formats/vectors.h"
 
 namespace csakit {
 namespace {
@@ -18,13 +19,32 @@ constexpr int kTileCells = 64;
 constexpr int kSliceCells = 128;
 constexpr int kPanelWidth = kTileVectors * kLanes;
 
-/// An FP8 entry's values, as bf16.
-CSAKIT_INLINE void decode(const EntryAddress& entry, uint32_t* words) {
-  constexpr int kCoded = kEntryWidth - kRopeWidth;
-  for (int channel = 0; channel < kCoded; channel += kVectorBytes) {
-    widen_e4m3(entry.data + channel, entry.scales[channel / kEntryGroup], words + channel / 2);
+template <class Cells>
+using GroupPacking = Packing<Cells, Bf16Coding, kEntryGroup / 2>;
+
+/// One group of an FP8 entry, as cells.
+template <class Cells>
+CSAKIT_INLINE void decode_group(const uint8_t* codes, uint32_t scale, uint32_t* cells) {
+#ifdef __F16C__
+  if (Cells::kValues == 1 && is_moderate(scale)) [[likely]] {
+    for (int i = 0; i < kEntryGroup; i += 2 * kLanes) e4m3_as_singles(codes + i, scale, cells + i);
+    return;
   }
-  memcpy(words + kCoded / 2, entry.data + kCoded, kRopeWidth * sizeof(uint16_t));
+#endif
+  uint32_t words[kEntryGroup / 2];
+  uint32_t* target = Cells::kValues == 2 ? cells : words;
+  for (int i = 0; i < kEntryGroup; i += kVectorBytes) widen_e4m3(codes + i, scale, target + i / 2);
+  if (Cells::kValues == 1) GroupPacking<Cells>::row(words, sizeof(words), kPlainWords, cells);
+}
+
+template <class Cells>
+CSAKIT_INLINE void decode(const EntryAddress& entry, uint32_t* cells) {
+  static_assert(kRopeWidth == kEntryGroup);
+  constexpr int kCoded = kEntryWidth - kRopeWidth;
+  for (int channel = 0; channel < kCoded; channel += kEntryGroup) {
+    decode_group<Cells>(entry.data + channel, entry.scales[channel / kEntryGroup], cells + channel / Cells::kValues);
+  }
+  GroupPacking<Cells>::row(entry.data + kCoded, 2 * kRopeWidth, kPlainWords, cells + kCoded / Cells::kValues);
 }
 
 /// Lists a token's entries a tile at a time, and fetches each tile while the one before is used.
@@ -85,6 +105,7 @@ class Attender {
     bool more = queue_.advance();
     if (!more) memset(sums_, 0, heads_ * sizeof(sums_[0]));
     for (int vector = 0; more && vector < vectors_; ++vector) load_queries(vector);
+    if (more && folds()) fold_queries();
     for (bool adds = false; more; adds = true) {
       const int count = queue_.count();
       const int padded = round_up(count, kLanes * Cells::kValues);
@@ -100,6 +121,7 @@ class Attender {
  private:
   using Pack = Packing<Cells, Bf16Coding, kEntryWords>;
   static constexpr int kTile = kTileCells * Cells::kValues;
+  static constexpr bool kCanFold = Cells::kRowMultiple == 1;
 
   auto fetcher() {
     return [this](unsigned d) {
@@ -141,18 +163,18 @@ class Attender {
       const EntryAddress& entry = queue_.take(i);
       if (params_.format == Format::kBf16) {
         Pack::row(entry.data, Pack::kBytes, kPlainWords, entries_[i]);
-      } else if constexpr (Cells::kValues == 2) {
-        decode(entry, entries_[i]);
       } else {
-        alignas(kLineBytes) uint32_t words[kEntryWords];
-        decode(entry, words);
-        Pack::row(words, Pack::kBytes, kPlainWords, entries_[i]);
+        decode<Cells>(entry, entries_[i]);
       }
     }
     memset(entries_ + count, 0, (padded - count) * sizeof(entries_[0]));
   }
 
   void multiply_keys(int entries) {
+    if constexpr (kCanFold) {
+      for (int i = 0; folds() && i < entries; i += kLanes) multiply_folded(entries_[i], logits_[i]);
+      if (folds()) return;
+    }
     for (int vector = 0; vector < vectors_; vector += kTileVectors) {
       for (int d = 0; d < Pack::kDepth; d += kSliceCells) {
         Cells::multiply(Product{matrix(entries_).from(0, d), query_panel(vector).from(d, 0),
@@ -160,6 +182,38 @@ class Attender {
                                 lesser(kTileVectors, vectors_ - vector), kSliceCells, d > 0},
                         fetcher());
       }
+    }
+  }
+
+  /// Whether the heads fill at most half of a vector. Each then takes two neighbouring lanes for two neighbouring
+  /// cells.
+  [[nodiscard]] bool folds() const { return kCanFold && 2 * params_.heads <= kLanes; }
+
+  void fold_queries() {
+    const auto panel = query_panel(0);
+    for (int d = 0; d < Pack::kDepth / 2; ++d) {
+      uint32_t pairs[2 * kLanes];
+      store_interleaved(pairs, load(panel[2 * d]), load(panel[2 * d + 1]));
+      store(folded_[d], load(pairs));
+    }
+  }
+
+  /// Not inlined, or each row would get a pointer of its own.
+  [[gnu::noinline]] void multiply_folded(const uint32_t* entries, float* logits) {
+    constexpr int kSteps = Pack::kDepth / 2;
+    Tile<Cells, kLanes, 1> tile;
+    for (int d = 0; d < kSteps; ++d) {
+      if (d % (kSteps / kLanes) == 0) queue_.fetch_one();
+      CSAKIT_UNROLLED
+      for (int i = 0; i < kLanes; ++i) {
+        tile.add(i, 0, broadcast_pair(entries + i * (Pack::kDepth + kSpare) + 2 * d), load(folded_[d]));
+      }
+    }
+    CSAKIT_UNROLLED
+    for (int i = 0; i < kLanes; ++i) {
+      const RawFloats sums = tile.at[i][0];
+      const RawFloats even = vectors::shuffle<vectors::even>(sums, sums);
+      store(logits + i * kMostHeads, Floats(even + vectors::shuffle<vectors::odd>(sums, sums)));
     }
   }
 
@@ -246,6 +300,7 @@ class Attender {
   static constexpr int kSpare = kLineBytes / 4;
   alignas(kLineBytes) uint32_t entries_[kTile][Pack::kDepth + kSpare];
   uint32_t queries_[kMostHeads / kPanelWidth][Pack::kDepth][kPanelWidth], weights_[kMostHeads][kTileCells];
+  uint32_t folded_[Pack::kDepth / 2][kLanes];
   float logits_[kTile][kMostHeads], sums_[kMostHeads][kEntryWidth + kSpare], factors_[kMostHeads];
   Softmax softmaxes_[kMostHeads];
   EntryQueue<kTile> queue_;

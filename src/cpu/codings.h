@@ -5,6 +5,7 @@
 
 #include "cpu/simd.h"
 #include "formats/numbers.h"
+#include "formats/vectors.h"
 
 namespace csakit::inline CSAKIT_TARGET {
 
@@ -44,10 +45,13 @@ CSAKIT_INLINE Bits e4m3_as_bf16(__m512i low, __m512i placed, int exponent = 0) {
 }
 #endif
 
+/// Whether every E4M3 code but zero, times this UE8M0 scale, is a normal bf16 value.
+CSAKIT_INLINE bool is_moderate(uint32_t scale) { return scale >= 10 && scale <= 246; }
+
 /// A vector's worth of E4M3 codes, times the UE8M0 `scale`, into two vectors of bf16. NaN codes count as numbers.
 CSAKIT_INLINE void widen_e4m3(const uint8_t* codes, uint32_t scale, uint32_t* words) {
 #ifdef __AVX512F__
-  if (scale >= 10 && scale <= 246) [[likely]] {
+  if (is_moderate(scale)) [[likely]] {
     CSAKIT_UNROLLED
     for (int half = 0; half < 2; ++half) {
       const __m512i low = _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes) + half));
@@ -61,6 +65,25 @@ CSAKIT_INLINE void widen_e4m3(const uint8_t* codes, uint32_t scale, uint32_t* wo
   const auto pair = [&](int first) { return value(first) >> 16 | (value(first + 1) & 0xFFFF0000U); };
   store_interleaved(words, pair(0), pair(2));
 }
+
+#ifdef __F16C__
+/// Two vectors' worth of E4M3 codes, times a UE8M0 `scale` that `is_moderate`, as fp32 cells: the even ones, then the
+/// odd ones. A code is an fp16 value 256 times too small, which the CPU converts.
+CSAKIT_INLINE void e4m3_as_singles(const uint8_t* codes, uint32_t scale, uint32_t* cells) {
+  using Pairs = int16_t __attribute__((vector_size(kVectorBytes / 2)));
+  const auto pairs = vectors::read<Pairs>(codes);
+  CSAKIT_UNROLLED
+  for (int part = 0; part < 2; ++part) {
+    const Pairs halves = ((part == 0 ? pairs << 8 : pairs) >> 1) & static_cast<int16_t>(0xBF80);
+#ifdef __AVX512F__
+    const Floats values(_mm512_maskz_cvtph_ps(0xFFFF, bits_as<__m256i>(halves)));
+#else
+    const Floats values(_mm256_cvtph_ps(bits_as<__m128i>(halves)));
+#endif
+    store(cells + part * kLanes, as_bits(values * power_of_two(scale + 8)));
+  }
+}
+#endif
 
 struct E4m3Coding {
   static constexpr int kValues = 4;
