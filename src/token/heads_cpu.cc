@@ -10,6 +10,24 @@ namespace {
 
 constexpr int64_t kTaskChannels = 1 << 15;
 
+template <bool Weighted>
+void normalize(const NormRopeParams& given, int threads) {
+  const auto options = [](auto& params, const auto& fix) {
+    fix(params.input.dtype, DType::kBf16);
+    fix(params.output.dtype, DType::kBf16);
+    fix(params.weighted, Weighted);
+    if (Weighted) fix(params.weight.dtype, DType::kBf16);
+  };
+  const int64_t grain = ceil_div(kTaskChannels, int64_t{given.heads} * given.width);
+  for_each_usual(given, options, threads, given.tokens, grain, [](const NormRopeParams& params, int64_t token) {
+    for (int head = 0; head < params.heads; ++head) {
+      prefetch_ahead(params.input.row(token, head), params.width * size_of(params.input.dtype));
+      prefetch_ahead(params.output.row(token, head), params.width * size_of(params.output.dtype));
+      params.process<kRopeWidth, kRopeWidth>(token, head);
+    }
+  });
+}
+
 }  // namespace
 
 template <>
@@ -31,20 +49,8 @@ void launch<kTarget>(const RopeParams& given, const Context& context) {
 }
 
 template <>
-void launch<kTarget>(const NormRopeParams& given, const Context& context) {
-  const auto options = [](auto& params, const auto& fix) {
-    fix(params.input.dtype, DType::kBf16);
-    fix(params.output.dtype, DType::kBf16);
-    fix(params.weighted, false);
-  };
-  const int64_t grain = ceil_div(kTaskChannels, int64_t{given.heads} * given.width);
-  for_each_usual(given, options, context.threads, given.tokens, grain, [](const NormRopeParams& params, int64_t token) {
-    for (int head = 0; head < params.heads; ++head) {
-      prefetch_ahead(params.input.row(token, head), params.width * size_of(params.input.dtype));
-      prefetch_ahead(params.output.row(token, head), params.width * size_of(params.output.dtype));
-      params.process<kRopeWidth, kRopeWidth>(token, head);
-    }
-  });
+void launch<kTarget>(const NormRopeParams& params, const Context& context) {
+  params.weighted ? normalize<true>(params, context.threads) : normalize<false>(params, context.threads);
 }
 
 }  // namespace csakit
