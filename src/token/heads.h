@@ -64,6 +64,10 @@ struct NormRopeParams {
     const int last = width - Span + lane * N;
     wait(address(source, input.dtype, last), address(source, input.dtype, last - Span), target);
     const Piece<N> held[2] = {load<N>(source, last), load<N>(source, last - Span)};
+#ifdef __CUDA_ARCH__
+    // Among many keys, each guess comes from L2, and ptxas would wait for it before it asked for the key.
+    if (Span / N == 32 && weighted && heads == 1) __syncwarp();
+#endif
     const auto angles = token_angles.load();
 
     float factor = 1;
