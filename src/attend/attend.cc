@@ -50,7 +50,7 @@ Lists resolve_lists(const Checker& check, const SparseAttention& op) {
               .requests = Ints::of(op.requests)};
   check.require(!op.window || !op.compressed || lists.list[0].cache.format == lists.list[1].cache.format,
                 "window_cache and compressed_cache must have the same format");
-  // Only the second list's time follows its live length.
+  // A lone list comes second, where it needs no padding.
   if (!op.compressed) std::swap(lists.list[0], lists.list[1]);
   lists.first_slots = round_up(lists.list[0].width, kSlotAlignment);
   const Tensor& table = op.window.listing.page_table ? op.window.listing.page_table : op.compressed.listing.page_table;
@@ -58,9 +58,17 @@ Lists resolve_lists(const Checker& check, const SparseAttention& op) {
   return lists;
 }
 
+/// Only a page table tells.
+bool few_share_a_request(const Lists& lists, int64_t tokens) {
+  constexpr int64_t kFew = 16;
+  const PageTable& table = lists.list[lists.list[0].table ? 0 : 1].table;
+  return table && !lists.requests && tokens < kFew * table.rows;
+}
+
 }  // namespace
 
-AttendParams resolve(const Checker& check, const SparseAttention& op, const Context& context, Arena& arena) {
+AttendParams resolve(const Checker& check, const SparseAttention& op, const Context& context, Arena& arena,
+                     bool decoding) {
   const Heads& heads = op.heads;
   check.require_range("the number of tokens", heads.queries.shape[0], 0, kMaxTokens);
   check.require_range("the number of heads", heads.queries.shape[1], 1, kMaxAttentionHeads);
@@ -87,10 +95,12 @@ AttendParams resolve(const Checker& check, const SparseAttention& op, const Cont
       .eps = static_cast<float>(op.eps),
       .empty_lse = heads.infinite_empty_lse ? INFINITY : -INFINITY,
       .format = lists.list[1].cache.format,
+      .decoding = decoding || few_share_a_request(lists, heads.queries.shape[0]),
       .normalize = heads.normalize,
       .rotate = heads.rotate,
       .unrotate = heads.unrotate,
       .batch_invariant = op.batch_invariant,
+      .expansion = {},
   };
   if (params.tokens > 0) dispatch(context, [&]<Backend B>() { reserve_scratch<B>(params, context, arena); });
   return params;

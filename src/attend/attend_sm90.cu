@@ -14,15 +14,15 @@
 namespace csakit {
 namespace {
 
-template <Format F>
-CSAKIT_DEVICE void follow(const AttendParams& params, const HeadMaps& maps, Shared& shared) {
+template <bool Clustered>
+CSAKIT_DEVICE void follow(const AttendParams& params, const HeadMaps& maps, Shared& shared, const Lists& plain) {
   const QueryLoader queries(params, maps, shared);
-  Finder<F> finder(params, shared);
+  Finder finder(params, plain, shared, uniform<int>(params.reads_plain()) != 0);
   uint32_t tile = 0;
 #pragma unroll 1
   for (uint32_t round = 0; has_task(round, params); ++round) {
-    const bool more = has_task(round + 1, params);
-    Sums<1> sums;
+    const bool more = !Clustered && has_task(round + 1, params);
+    Sums<1, Clustered> sums;
     float factors[2];
     for (bool first = true, last = false; !last; first = false, ++tile) {
       finder.find_through(tile + kRing - 1);
@@ -45,14 +45,17 @@ CSAKIT_DEVICE void follow(const AttendParams& params, const HeadMaps& maps, Shar
     }
     if (more) queries.finish(round + 1);
     sums.store(params, maps, shared, tile - 1, task_of(round, params), factors);
+    if (Clustered) return cute::tma_store_wait<0>();
     __syncwarp();
     sums.release(shared, tile - 1);
   }
 }
 
-template <Format F>
+/// A block of a cluster has one task.
+template <bool Clustered>
 __global__ void __launch_bounds__(3 * kTeam, 1)
-    wide_attention_kernel(const __grid_constant__ AttendParams params, const __grid_constant__ HeadMaps maps) {
+    wide_attention_kernel(const __grid_constant__ AttendParams params, const __grid_constant__ HeadMaps maps,
+                          const __grid_constant__ Lists plain) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared<kTileAlignment>());
   const int team = uniform(static_cast<int>(threadIdx.x / kTeam));
   if (thread_index() == 0) {
@@ -62,17 +65,18 @@ __global__ void __launch_bounds__(3 * kTeam, 1)
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  follow_previous();
+  if (!params.settled_queries || params.partials.shares != nullptr) wait_for_previous();
   if (params.partials.shares != nullptr && uniform(task_of(0, params).splits) == 0) return;
   if (team == 0) {
     set_registers<216, 168>();
-    Leader(params, maps, shared).run();
+    Leader<Clustered>(params, maps, shared).run();
   } else if (team == 1) {
     set_registers<184, 168>();
-    follow<F>(params, maps, shared);
+    follow_previous();  // All else waits for the entries that this team finds.
+    follow<Clustered>(params, maps, shared, plain);
   } else {
     set_registers<104, 168>();
-    load_entries<F>(shared);
+    uniform<int>(params.reads_plain()) != 0 ? load_entries<Format::kBf16>(shared) : load_entries<Format::kFp8>(shared);
   }
 }
 
@@ -89,17 +93,22 @@ CUtensorMap head_map(const Rows& rows, const AttendParams& params, uint32_t box_
 }  // namespace
 
 template <>
-void launch_wide_attention<kTarget>(const AttendParams& params, const Context& context) {
+void launch_wide_attention<kTarget>(const AttendParams& params, const Lists& plain, const Context& context) {
   constexpr int kBytes = kTileAlignment + sizeof(Shared);
   static_assert(kBytes <= kSharedBytes);
-  const auto kernel =
-      params.format == Format::kFp8 ? wide_attention_kernel<Format::kFp8> : wide_attention_kernel<Format::kBf16>;
+  const auto kernel = params.partials.clustered ? wide_attention_kernel<true> : wide_attention_kernel<false>;
   // Shares of live lengths are uneven, so each gets a block of its own.
   const int64_t tasks = Task::count<kWideHeads>(params);
   const int64_t blocks = params.partials.shares != nullptr ? tasks : lesser<int64_t>(tasks, multiprocessors(context));
   const HeadMaps maps{head_map(params.queries, params, kWideHeads, kGroups),
                       head_map(params.output, params, 16, kHalfGroups)};
-  launch_kernel(kernel, {blocks, 3 * kTeam, kBytes}, context, params, maps);
+  Grid grid{blocks, 3 * kTeam, kBytes};
+  if (params.partials.clustered) {
+    grid.blocks = params.partials.count;
+    grid.blocks_y = ceil_div(params.heads, kWideHeads);
+    grid.cluster = params.partials.splits;
+  }
+  launch_kernel(kernel, grid, context, params, maps, plain);
 }
 
 }  // namespace csakit

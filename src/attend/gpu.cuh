@@ -8,7 +8,7 @@ namespace csakit {
 
 /// The kernel of attend_sm80.cu or attend_sm90.cu, for blocks of 64 heads.
 template <Backend B>
-void launch_wide_attention(const AttendParams& params, const Context& context);
+void launch_wide_attention(const AttendParams& params, const Lists& plain, const Context& context);
 
 namespace {
 
@@ -46,14 +46,40 @@ struct Task : ListShare {
 CSAKIT_DEVICE int quad() { return static_cast<int>(threadIdx.x % 32 / 4); }
 CSAKIT_DEVICE int quarter() { return static_cast<int>(threadIdx.x % 4); }
 
+/// Keeps the compiler from forming addresses ahead of a loop, where they would take registers.
+CSAKIT_DEVICE uint32_t fresh_thread_index() {
+  uint32_t index = threadIdx.x;
+  asm volatile("" : "+r"(index));
+  return index;
+}
+
+/// Into L2.
+CSAKIT_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// Whether the call's kernel is that of attend_sm90.cu.
 CSAKIT_HD bool on_wgmma(const AttendParams& params) { return kHopper && params.block_heads == kWideHeads; }
 
 /// A split's sums lie in pieces of four, in the order that lets a kernel store whole sectors. This is the channel of
 /// the first or second pair of a piece.
 CSAKIT_DEVICE int channel_of_partial(const AttendParams& params, int piece, int pair) {
-  if (on_wgmma(params)) return piece / 4 * 16 + pair * 8 + piece % 4 * 2;
+  if (params.block_heads == kWideHeads) return piece / 4 * 16 + pair * 8 + piece % 4 * 2;
   return piece / 16 * kEntryGroup + piece % 4 * 16 + piece / 4 % 4 * 4 + pair * 2;
+}
+
+/// Stores a lane's sums of a wide kernel's product, for `head` and `head + 8` and the channels from those of `group`.
+template <int Count>
+CSAKIT_DEVICE void store_wide_partials(const AttendParams& params, const Task& task, int head, int group,
+                                       const float (&sums)[Count]) {
+  CSAKIT_UNROLL
+  for (int side = 0; side < 2; ++side) {
+    if (head + 8 * side >= params.heads) continue;
+    float* row = params.partials.sums + params.partial(task.share, head + 8 * side) * kEntryWidth;
+    CSAKIT_UNROLL
+    for (int i = 0; i < Count / 8; ++i) {
+      const float* four = sums + 8 * i + 2 * side;
+      reinterpret_cast<float4*>(row + group * kEntryGroup)[4 * i + quarter()] = {four[0], four[1], four[4], four[5]};
+    }
+  }
 }
 
 /// Up to this exponent, a scale times 2^120 fits a bf16.

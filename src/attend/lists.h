@@ -22,6 +22,7 @@ struct EntryList {
   int width = 0;           ///< The most entries that a token can have.
   uint32_t locations = 0;  ///< How many of the cache's an int32 can name.
   bool ring = false;
+  const uint32_t* places = nullptr;  ///< Of each page, if the cache holds only some pages, in any order.
 
   CSAKIT_HD const int32_t* index_at(int token, int i) const {
     return !table && i < width ? indices.row<int32_t>(token) + i : nullptr;
@@ -34,7 +35,6 @@ struct Lists {
   uint32_t tokens_per_request = 1;
   int first_slots = 0;
 
-  int64_t cached_entries() const { return int64_t{list[0].locations} + list[1].locations; }
   CSAKIT_HD int most_slots() const { return first_slots + list[1].width; }
 
   /// Where a slot's index is, if it has one. It may be junk, but can be asked for before any length is known.
@@ -67,21 +67,43 @@ class TokenLists {
   /// No later slot has an entry.
   CSAKIT_HD int slots() const { return lists_.first_slots + clamped(lengths_[1], 0, lists_.list[1].width); }
 
-  CSAKIT_HD EntryAddress address(int slot, int32_t index) const {
-    const bool second = slot >= lists_.first_slots;
-    return address_in(lists_.list[second ? 1 : 0], second ? lengths_[1] : lengths_[0],
-                      second ? slot - lists_.first_slots : slot, index);
+  /// The live slots leave out the first list's tiles past its length, and are numbered without a gap.
+  CSAKIT_HD int live_slots() const { return slots() - lists_.first_slots + live_first_slots(); }
+  CSAKIT_HD int slot_of_live(int live) const {
+    return live < live_first_slots() ? live : live - live_first_slots() + lists_.first_slots;
   }
 
- private:
-  CSAKIT_HD EntryAddress address_in(const EntryList& list, int length, int i, int32_t index) const {
+  struct Found {
+    uint32_t location;
+    bool real;  ///< Whether the slot has an entry.
+  };
+
+  CSAKIT_HD Found find(int slot, int32_t index) const {
+    const bool second = slot >= lists_.first_slots;
+    const EntryList& list = lists_.list[second ? 1 : 0];
+    const int length = second ? lengths_[1] : lengths_[0];
+    const int i = second ? slot - lists_.first_slots : slot;
     const bool listed = i < lesser(length, list.width);
     if (list.table) index = listed ? location_in_table(list, i, length) : -1;
     const auto location = static_cast<uint32_t>(index);
-    const uint32_t page = location >> list.cache.page_shift;
-    const int entry = list.cache.entry_of(location);
-    if (!listed || location >= list.locations) return {};
+    return {location, listed && location < list.locations};
+  }
+
+  /// Without `Placed`, no list may have `places`.
+  template <bool Placed = false>
+  CSAKIT_HD EntryAddress address(int slot, int32_t index) const {
+    const EntryList& list = lists_.list[slot >= lists_.first_slots ? 1 : 0];
+    const Found found = find(slot, index);
+    uint32_t page = found.location >> list.cache.page_shift;
+    const int entry = list.cache.entry_of(found.location);
+    if (!found.real) return {};
+    if (Placed && list.places != nullptr) page = lesser(list.places[page], static_cast<uint32_t>(list.cache.pages - 1));
     return {list.cache.data(page, entry), list.cache.scales(page, entry)};
+  }
+
+ private:
+  CSAKIT_HD int live_first_slots() const {
+    return (clamped(lengths_[0], 0, lists_.list[0].width) + kSlotAlignment - 1) & -kSlotAlignment;
   }
 
   CSAKIT_HD static int int32_or(const Ints& ints, int i, int fallback) {

@@ -3,7 +3,7 @@
 // Maths:   for each tile of 32 entries E: logits = Q E^T, then sums = sums * rescale + weights E.
 // Traffic: 584 B an FP8 entry, which is decoded once, into registers. Bound by instruction issue.
 // Threads: each of 8 warps owns 64 channels of the queries, the entries and the sums. The warps' partial logits meet
-//          in shared memory, where 16 threads take each head's softmax_. A product may take its channels in any order,
+//          in shared memory, where 16 threads take each head's softmax. A product may take its channels in any order,
 //          so a lane keeps 16 adjacent ones throughout.
 #pragma once
 
@@ -22,7 +22,7 @@ class NarrowAttention {
     Stage stages[kStages];
     float4 products[kGroups][kNarrowHeads][kNarrowTile / 4];
     uint4 weights[kNarrowHeads][4];
-    TileFetcher::Shared found;
+    FoundTiles found;
     float factors[kNarrowHeads];
     // Kept here for the end, which spares registers.
     float sinks[kNarrowHeads];
@@ -36,15 +36,16 @@ class NarrowAttention {
         group_(uniform(warp_index())) {}
 
   CSAKIT_DEVICE void run() {
-    TileFetcher fetcher(params_.lists, task_, shared_.found);
+    int32_t index = TileFinder::first_index(params_.lists, task_);
+    const TileFinder finder(params_.lists, task_);
     load_queries();
     const float sink = params_.sink_of(real_head(thread_index() % kNarrowHeads));
     const float* angles = params_.angles(task_.token);
-    const uint32_t tiles = fetcher.tiles();
-    fetcher.look_up(0);
+    const uint32_t tiles = finder.tiles();
+    finder.look_up(0, index, shared_.found);
     __syncthreads();
     CSAKIT_UNROLL
-    for (uint32_t tile = 0; tile < kStages; ++tile) fetcher.fetch(shared_.stages[tile], tile, tiles);
+    for (uint32_t tile = 0; tile < kStages; ++tile) shared_.found.fetch(shared_.stages[tile], tile, tiles);
     prepare_queries(angles);
     if (thread_index() < kNarrowHeads) shared_.sinks[thread_index()] = sink;
     if (thread_index() == 0) shared_.angles = angles;
@@ -53,13 +54,14 @@ class NarrowAttention {
 
     for (uint32_t tile = 0, stage = 0; tile < tiles; ++tile, stage = stage + 1 == kStages ? 0 : stage + 1) {
       const uint32_t ahead = tile + kStages;
-      if (__builtin_expect(ahead % TileFetcher::kRound == 0 && ahead < tiles, 0)) fetcher.look_up(ahead);
+      if (__builtin_expect(ahead % FoundTiles::kRound == 0 && ahead < tiles, 0))
+        finder.look_up(ahead, index, shared_.found);
       Words<8> entries[4];
       take(shared_.stages[stage], entries);
       multiply_keys(entries);
       __syncthreads();
-      fetcher.fetch(shared_.stages[stage], ahead, tiles);
-      weigh(fetcher.present(tile));
+      shared_.found.fetch(shared_.stages[stage], ahead, tiles);
+      weigh(shared_.found.present_in(tile));
       wait_for_copies<kStages - 1>();
       __syncthreads();
       add_values(entries);
@@ -68,7 +70,6 @@ class NarrowAttention {
   }
 
  private:
-  // In the products a lane has the heads `quad()` and `quad() + 8`, and the entries `quad() + 8 i`.
   // In the products a lane has the heads `quad()` and `quad() + 8`, and the entries `quad() + 8 i`.
   // In the softmax a thread has this head, and two entries.
   CSAKIT_DEVICE static int softmax_row() { return static_cast<int>(threadIdx.x / 16); }
@@ -260,7 +261,12 @@ template <Format F>
 void launch_narrow_attention(const AttendParams& params, const Context& context) {
   constexpr int kBytes = sizeof(typename NarrowAttention<F>::Shared);
   static_assert(kBytes <= kSharedBytes);
-  launch_kernel(narrow_attention_kernel<F>, {Task::count<kNarrowHeads>(params), kTileThreads, kBytes}, context, params);
+  // Blocks that start early would pair up where the kernel ahead has left room, unless each asks for more than half.
+  const int64_t blocks = Task::count<kNarrowHeads>(params);
+  const int processors = multiprocessors(context);
+  const bool apart = kHopper && 2 * blocks > processors && blocks <= processors;
+  launch_kernel(narrow_attention_kernel<F>, {blocks, kTileThreads, apart ? kSharedBytes / 2 + 1024 : kBytes}, context,
+                params);
 }
 
 }  // namespace

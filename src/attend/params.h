@@ -50,10 +50,26 @@ struct Partials {
   Softmax* softmaxes = nullptr;
   int count = 0;   ///< Of shares.
   int splits = 1;  ///< Of every token, unless there are `shares`.
+  /// Then the splits are two to four blocks of a cluster, which merge their results themselves.
+  bool clustered = false;
   /// Made for each call from the live lengths, if at all. Split tokens then have at most `room` shares.
   ListShare* shares = nullptr;
   ShareSpan* spans = nullptr;
   int room = 0;
+};
+
+/// Neighbouring locations, which a GPU decodes ahead of attention together or not at all.
+inline constexpr int kRunShift = 6;
+inline constexpr int kRunEntries = 1 << kRunShift;
+
+/// FP8 entries that a GPU first decodes into bf16 rows, if there is `room` for any runs.
+struct Expansion {
+  uint8_t* rows = nullptr;
+  uint32_t room = 0;
+  /// Null if the caches fit whole. Otherwise the count of the runs that the lists name. Only if these fit are they
+  /// used.
+  uint32_t* marked = nullptr;
+  uint32_t *marks = nullptr, *places = nullptr, *runs = nullptr;  ///< A bit and a place for each run; each place's run.
 };
 
 struct AttendParams {
@@ -64,12 +80,19 @@ struct AttendParams {
   Partials partials;
   int tokens = 0, heads = 0;
   int block_heads = 0;  ///< GPU only: the heads that a block takes, which also names the kernel.
-  /// GPU only: the caller's caches, if the call first decodes them into the rows that `lists` names.
-  Cache coded[2] = {};
-  bool expands = false;
+  /// GPU only: the kernel ahead cannot change the queries, the sinks or the angles, so they are read while it runs.
+  bool settled_queries = false;
   float scale = 0, eps = 0, empty_lse = 0;
   Format format = Format::kFp8;
+  bool decoding = false;  ///< Few tokens share a request.
   bool normalize = false, rotate = false, unrotate = false, batch_invariant = false;
+  Expansion expansion;
+
+  /// Whether a wide kernel reads bf16 rows, by `plain_lists`. It may ask once the kernel ahead has ended.
+  CSAKIT_HD bool reads_plain() const {
+    if (expansion.marked != nullptr) return *expansion.marked <= expansion.room;
+    return format != Format::kFp8 || expansion.room > 0;
+  }
 
   /// Null unless the call rotates.
   CSAKIT_HD const float* angles(int token) const { return rotate || unrotate ? rope.at(positions[token]) : nullptr; }
@@ -125,7 +148,9 @@ CSAKIT_HD Words<Count> rotated(const Words<Count>& bf16_words, const float* angl
   return bf16_codes<2 * Count>(values);
 }
 
-AttendParams resolve(const Checker& check, const SparseAttention& op, const Context& context, Arena& arena);
+/// `decoding` says that few tokens share a request.
+AttendParams resolve(const Checker& check, const SparseAttention& op, const Context& context, Arena& arena,
+                     bool decoding = false);
 
 /// Chooses how to divide the work, and takes the scratch memory for that.
 template <Backend B>

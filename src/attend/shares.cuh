@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kMostSharingTokens) share_kernel(const __grid_
   const Partials& partials = params.partials;
   const int token = thread_index();
   follow_previous();
-  const int tiles = token < params.tokens ? ceil_div(TokenLists(params.lists, token).slots(), tile_slots(params)) : 0;
+  const int tiles =
+      token < params.tokens ? ceil_div(TokenLists(params.lists, token).live_slots(), tile_slots(params)) : 0;
   // Longer lists count as this long, which keeps the products in range.
   const uint32_t weight = lesser(tiles, 1 << 20);
   const uint32_t total = block_prefix<kMostSharingTokens>(weight, warp_sums[0]).total;

@@ -17,35 +17,17 @@ struct RawTile {
   uint8_t exponents[kNarrowTile][8];
 };
 
-/// For a whole block. Tiles are looked up a round at a time, one by each warp.
-class TileFetcher {
- public:
+/// The entries of a round of tiles, in shared memory. Each warp looks up one tile of a round.
+struct FoundTiles {
   static constexpr int kRound = kGroups;
 
-  struct Shared {
-    EntryAddress addresses[kRound * kNarrowTile];
-    uint32_t present[2 * kRound];
-  };
+  EntryAddress addresses[kRound * kNarrowTile];
+  uint32_t present[2 * kRound];
 
-  /// Only starts its loads.
-  CSAKIT_DEVICE TileFetcher(const Lists& lists, const Task& task, Shared& shared)
-      : all_(lists),
-        task_(task),
-        shared_(shared),
-        index_(lists.index(task.token, slot_in(0))),
-        lists_(lists, task.token) {}
-
-  CSAKIT_DEVICE uint32_t tiles() const { return task_.tiles(lists_.slots(), kNarrowTile); }
   /// A bit for each entry.
-  CSAKIT_DEVICE uint32_t present(uint32_t tile) const { return shared_.present[tile % (2 * kRound)]; }
-
-  /// Finds the round from `tile`, and asks for the next round's indices. A barrier goes between this and any `fetch`.
-  CSAKIT_DEVICE void look_up(uint32_t tile) {
-    const EntryAddress mine = lists_.address(slot_in(tile), index_);
-    index_ = all_.index(task_.token, slot_in(tile + kRound));
-    shared_.addresses[thread_index()] = mine;
-    const uint32_t present = __ballot_sync(kWholeWarp, mine.data != nullptr);
-    if (lane_index() == 0) shared_.present[tile % (2 * kRound) + warp_index()] = present;
+  CSAKIT_DEVICE uint32_t present_in(uint32_t tile) const { return present[tile % (2 * kRound)]; }
+  CSAKIT_DEVICE const EntryAddress& address(uint32_t tile, uint32_t entry) const {
+    return addresses[tile % kRound * kNarrowTile + entry];
   }
 
   /// Starts to copy a tile, with eight threads to an entry. Absent entries become zeros.
@@ -55,7 +37,7 @@ class TileFetcher {
     if (tile < tiles) {
       const uint32_t entry = threadIdx.x / 8;
       const uint32_t start = threadIdx.x % 8 * 16;
-      const EntryAddress from = shared_.addresses[tile % kRound * kNarrowTile + entry];
+      const EntryAddress from = address(tile, entry);
       CSAKIT_UNROLL
       for (uint32_t line = 0; line < kBytes; line += kTileRowBytes) {
         if (line + kTileRowBytes > kBytes && line + start >= kBytes) break;
@@ -65,17 +47,42 @@ class TileFetcher {
     }
     commit_copies();
   }
+};
+
+/// For all of the warps that have a group. A thread's `index` is that of its slot in the next round.
+class TileFinder {
+ public:
+  /// As if the first list were full, so that the load need not wait for the lengths.
+  CSAKIT_DEVICE static int32_t first_index(const Lists& lists, const Task& task) {
+    return lists.index(task.token, slot_in(task, 0));
+  }
+
+  /// Only starts its loads.
+  CSAKIT_DEVICE TileFinder(const Lists& lists, const Task& task)
+      : all_(lists), task_(task), lists_(lists, task.token) {}
+
+  CSAKIT_DEVICE uint32_t tiles() const { return task_.tiles(lists_.live_slots(), kNarrowTile); }
+
+  /// Finds the round from `tile`, and asks for the next round's indices. A barrier goes between this and any `fetch`.
+  template <bool Placed = false>
+  CSAKIT_DEVICE void look_up(uint32_t tile, int32_t& index, FoundTiles& found) const {
+    const int slot = lists_.slot_of_live(slot_in(task_, tile));
+    if (__builtin_expect(tile == 0 && slot != slot_in(task_, 0), 0)) index = all_.index(task_.token, slot);
+    const EntryAddress mine = lists_.address<Placed>(slot, index);
+    index = all_.index(task_.token, lists_.slot_of_live(slot_in(task_, tile + FoundTiles::kRound)));
+    found.addresses[thread_index()] = mine;
+    const uint32_t present = __ballot_sync(kWholeWarp, mine.data != nullptr);
+    if (lane_index() == 0) found.present[tile % (2 * FoundTiles::kRound) + warp_index()] = present;
+  }
 
  private:
-  /// This thread's slot in the round from `tile`.
-  CSAKIT_DEVICE int slot_in(uint32_t tile) const {
-    return (static_cast<int>(tile + warp_index()) * task_.splits + task_.split) * kNarrowTile + lane_index();
+  /// This thread's live slot in the round from `tile`.
+  CSAKIT_DEVICE static int slot_in(const Task& task, uint32_t tile) {
+    return (static_cast<int>(tile + warp_index()) * task.splits + task.split) * kNarrowTile + lane_index();
   }
 
   const Lists& all_;
   const Task task_;
-  Shared& shared_;
-  int32_t index_;
   const TokenLists lists_;
 };
 

@@ -36,6 +36,7 @@ class Progress {
     Barrier::arrive_and_expect_tx(&barriers_[number % kRing], bytes);
     return &barriers_[number % kRing];
   }
+  CSAKIT_DEVICE const uint64_t* barrier(uint32_t number) const { return &barriers_[number % kRing]; }
   CSAKIT_DEVICE void wait(uint32_t number) { Barrier::wait(&barriers_[number % kRing], number / kRing % 2); }
 
  private:
@@ -69,8 +70,10 @@ struct Shared {
     Summary summary;
   } lists[2 * kRing];
   float logit_factors[kWideHeads];
+  Softmax softmaxes[kWideHeads];  ///< The finished ones, in a cluster.
   /// Each half of a tile's channels is filled and emptied by itself.
   Progress found, filled[2], emptied[2], multiplied, weighed, queries_copied, queries_rotated, queries_measured;
+  Progress received;  ///< For each warp whose sums this block finishes.
 
   CSAKIT_DEVICE Listed& listed(uint32_t tile) { return lists[tile % (2 * kRing)]; }
 
@@ -79,7 +82,7 @@ struct Shared {
       each->init(kTeam);
     }
     for (Progress& half : filled) half.init(2 * kTeam);
-    queries_copied.init(1);
+    queries_copied.init(1), received.init(1);
   }
 };
 
@@ -91,12 +94,15 @@ CSAKIT_DEVICE int team_row() { return static_cast<int>(threadIdx.x % kTeam / 32 
 /// the banks.
 CSAKIT_DEVICE int piece_of(int turn) { return (4 * turn + quarter()) ^ (team_row() % 2 * 4); }
 
+/// Only clusters have a grid of two dimensions, in which y is the group of heads.
+CSAKIT_DEVICE uint32_t block_number() { return blockIdx.x * gridDim.y + blockIdx.y; }
+
 /// A block takes one task in each round.
 CSAKIT_DEVICE bool has_task(uint32_t round, const AttendParams& params) {
-  return round * gridDim.x + blockIdx.x < Task::count<kWideHeads>(params);
+  return round * gridDim.x * gridDim.y + block_number() < Task::count<kWideHeads>(params);
 }
 CSAKIT_DEVICE Task task_of(uint32_t round, const AttendParams& params) {
-  return Task::number<kWideHeads>(round * gridDim.x + blockIdx.x, params);
+  return Task::number<kWideHeads>(round * gridDim.x + block_number(), params);
 }
 
 }  // namespace

@@ -7,11 +7,14 @@ namespace csakit {
 namespace {
 
 /// For a whole warpgroup. Two lanes take each of a tile's slots.
-template <Format F>
 class Finder {
  public:
-  CSAKIT_DEVICE Finder(const AttendParams& params, Shared& shared)
-      : params_(params), shared_(shared), task_(task_of(0, params)), lists_(params.lists, task_.token) {
+  CSAKIT_DEVICE Finder(const AttendParams& params, const Lists& plain_lists, Shared& shared, bool plain)
+      : params_(params),
+        shared_(shared),
+        task_(task_of(0, params)),
+        lists_(plain ? plain_lists : params.lists, task_.token),
+        plain_(plain) {
     begin();
   }
 
@@ -30,24 +33,30 @@ class Finder {
   CSAKIT_DEVICE static int slot_in_tile() { return team_thread() / 32 * 16 + lane_index() % 16; }
 
   CSAKIT_DEVICE void begin() {
-    slot_ = task_.split * kWideTile;
-    index_ = params_.lists.index(task_.token, slot_ + slot_in_tile());
+    live_slot_ = task_.split * kWideTile;
+    ask(live_slot_);  // Until the lengths arrive, the first list counts as full.
+  }
+
+  CSAKIT_DEVICE void ask(int slot) {
+    slot_ = slot;
+    index_ = params_.lists.index(task_.token, slot + slot_in_tile());
   }
 
   /// A task has at least one tile. The next tile's index arrives meanwhile.
   CSAKIT_DEVICE void find() {
-    const EntryAddress entry = lists_.address(slot_ + slot_in_tile(), index_);
-    slot_ += task_.splits * kWideTile;
-    const bool last = __any_sync(kWholeWarp, slot_ >= lists_.slots());
+    if (const int slot = lists_.slot_of_live(live_slot_); __builtin_expect(slot != slot_, 0)) ask(slot);
+    const EntryAddress entry = lists_.address<true>(slot_ + slot_in_tile(), index_);
+    live_slot_ += task_.splits * kWideTile;
+    const bool last = __any_sync(kWholeWarp, live_slot_ >= lists_.live_slots());
     tell(entry, last ? Place::kLast : Place::kInner);
     if (!last) {
-      index_ = params_.lists.index(task_.token, slot_ + slot_in_tile());
+      ask(lists_.slot_of_live(live_slot_));
     } else if (has_task(++round_, params_)) {
       task_ = task_of(round_, params_);
       begin();
       lists_.turn_to(task_.token);
     }
-    if (tile_ > 0) prefetch(entry);
+    if (tile_ > 0 && !plain_) prefetch(entry);
     __syncwarp();
   }
 
@@ -62,11 +71,11 @@ class Finder {
 
   /// Into L2. The entry's two lanes share its five lines and its scales.
   CSAKIT_DEVICE static void prefetch(const EntryAddress& entry) {
-    if (F != Format::kFp8 || entry.data == nullptr) return;
+    if (entry.data == nullptr) return;
     const bool second = lane_index() >= 16;
     const uint8_t* lines = entry.data + (second ? 3 * kTileRowBytes : 0);
     for (const uint8_t* address : {lines, lines + kTileRowBytes, second ? entry.scales : lines + 2 * kTileRowBytes}) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+      prefetch_line(address);
     }
   }
 
@@ -74,8 +83,9 @@ class Finder {
   Shared& shared_;
   Task task_;
   TokenLists lists_;
+  const bool plain_;
   uint32_t round_ = 0, tile_ = 0;
-  int slot_;
+  int live_slot_, slot_;
   int32_t index_;
 };
 

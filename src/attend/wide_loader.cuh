@@ -62,7 +62,7 @@ class CodedRows {
 
     /// The compiler waits for all of a warp's loads at the first use of any. This is a use, to go before later loads.
     CSAKIT_DEVICE uint32_t zero_on_arrival() const {
-      return codes[0][0].at[0] & codes[1][0].at[0] & exponents[0] & exponents[1] & blockIdx.y;
+      return codes[0][0].at[0] & codes[1][0].at[0] & exponents[0] & exponents[1] & blockIdx.z;
     }
   };
 

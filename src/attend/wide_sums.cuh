@@ -1,20 +1,13 @@
 // The sums of weighted entries in attend_sm90.cu, and their way out.
 #pragma once
 
-#include "attend/wide.cuh"
+#include "attend/wide_exchange.cuh"
 
 namespace csakit {
 namespace {
 
-/// Keeps the compiler from forming a task's addresses ahead of the loop over tasks, where they would spill.
-CSAKIT_DEVICE uint32_t fresh_thread_index() {
-  uint32_t index = threadIdx.x;
-  asm volatile("" : "+r"(index));
-  return index;
-}
-
 /// One warpgroup's half of the channels of a task's sums.
-template <int Half>
+template <int Half, bool Clustered>
 class Sums {
  public:
   CSAKIT_DEVICE void rescale(const float (&factors)[2]) {
@@ -40,12 +33,18 @@ class Sums {
 
   /// Ends a task. The output leaves through this half of its last tile, which stays taken until `release`.
   CSAKIT_DEVICE void store(const AttendParams& params, const HeadMaps& maps, Shared& shared, uint32_t tile,
-                           const Task& task, const float (&factors)[2]) {
-    if (uniform(task.splits) > 1) return store_partial(params, task);
-    named_barrier<1 + Half, kTeam>();  // Every warp's products have read the tile.
+                           const Task& task, float (&factors)[2]) {
+    if (!Clustered && uniform(task.splits) > 1)
+      return store_wide_partials(params, task, task.first_head + team_row(), Half * kHalfGroups, sums_);
     const uint32_t thread = fresh_thread_index();
     const auto lane = static_cast<int>(thread % 32);
     const auto warp = uniform(static_cast<int>(thread % kTeam / 32));
+    if constexpr (Clustered) {
+      if (!Exchange<Half>(shared, task, warp, lane).run(params, sums_, factors)) return;
+      tile = 1;  // The messages lie in the other.
+    } else {
+      named_barrier<1 + Half, kTeam>();  // Every warp's products have read the tile.
+    }
     const int first_head = task.first_head + 16 * warp;
     if (first_head >= params.heads) return;
     uint8_t* outgoing = shared.entries[tile % 2][Half * kHalfGroups + warp];
@@ -82,20 +81,6 @@ class Sums {
 
  private:
   using Product = Wgmma<cute::bfloat16_t, 256>;
-
-  CSAKIT_DEVICE void store_partial(const AttendParams& params, const Task& task) const {
-    CSAKIT_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const int head = task.first_head + team_row() + 8 * side;
-      if (head >= params.heads) continue;
-      auto* row = reinterpret_cast<float4*>(params.partials.sums + params.partial(task.share, head) * kEntryWidth);
-      CSAKIT_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        const float* values = sums_ + 8 * i + 2 * side;
-        row[Half * 64 + 4 * i + quarter()] = {values[0], values[1], values[4], values[5]};
-      }
-    }
-  }
 
   typename Product::Sums sums_;
 };

@@ -50,7 +50,7 @@ std::optional<Attention> resolve_attention(const Checker& check, const DecodeSte
                                .workspace = {},
                                .eps = op.compress.eps,
                                .batch_invariant = op.compress.batch_invariant};
-  return Attention{resolve(check, store), resolve(check, attend, context, arena)};
+  return Attention{resolve(check, store), resolve(check, attend, context, arena, true)};
 }
 
 Step resolve(const Checker& check, const DecodeStep& op, const Context& context, Arena& arena) {
@@ -105,6 +105,7 @@ void run(const DecodeStep& op, const Context& context) {
   }
   if (!step.attention) return;
   if (overlap) step.attention->store.order = Order::kBeside;
+  step.attention->attend.settled_queries = overlap;
   launch_on(context, step.attention->store);
   launch_on(context, step.attention->attend);
 }

@@ -37,6 +37,12 @@ def test_many_ragged_tokens(device, tokens, heads, format):
     usual(format, heads, lengths, k=300, **FOLDED).check(device, sample)
 
 
+@pytest.mark.parametrize(("tokens", "heads"), [sanitized(20, 64), (10, 100), (36, 50), (17, 128), (60, 24), (33, 72)])
+def test_two_to_four_blocks_share_a_token(device, tokens, heads):
+    lengths = [500, 0, 64, 65, 130, *torch.randint(501, (tokens - 5,)).tolist()]
+    usual("fp8", heads, lengths, k=500, gain=20.0, **FOLDED).check(device, [*range(6), tokens - 1])
+
+
 @pytest.mark.parametrize(("tokens", "heads", "k"), [sanitized(140, 40, 64), (300, 128, 300)])
 def test_room_to_decode_the_caches_changes_no_byte(cuda, tokens, heads, k):
     lengths = torch.randint(k + 1, (tokens,)).tolist()
@@ -49,12 +55,41 @@ def test_room_to_decode_the_caches_changes_no_byte(cuda, tokens, heads, k):
     expect_same(cramped, roomy, "output")
 
 
+@pytest.mark.parametrize("pages", [sanitized(9, id="few"), pytest.param(900, id="too_many")])
+def test_decoding_the_listed_pages_of_a_large_cache_changes_no_byte(cuda, pages):
+    tokens, page_size = 400, 32
+    locations = (torch.randperm(1000)[:pages, None] * page_size + torch.arange(page_size)).flatten()
+    locations[0] = 1001 * page_size - 1
+
+    def listed(width):
+        indices, lengths = (
+            locations[torch.randint(len(locations), (tokens, width))],
+            torch.randint(width + 1, (tokens,)),
+        )
+        chosen = [row[:length] for row, length in zip(indices, lengths, strict=True)]
+        return Listed("fp8", page_size, 1001, chosen, {"indices": indices.int(), "lengths": lengths.int()})
+
+    case = Attention(72, listed(100), listed(700), **FOLDED)
+    roomy = case.check(cuda, [0, tokens - 1])[0]
+    cramped = csakit.sparse_attention(**case.arguments(cuda), workspace=csakit.workspace(4096, cuda))
+    expect_same(cramped, roomy, "output")
+
+
 @pytest.mark.parametrize(("tokens", "heads"), [sanitized(20, 64), (40, 128), (100, 8), (200, 64)])
 def test_a_few_long_lists_among_short_ones(device, tokens, heads):
     lengths = [0, 9000, 700, -1, 64, *torch.randint(100, (tokens - 6,)).tolist(), 2500]
     case = usual("fp8", heads, lengths, k=8192, **FOLDED)
     roomy = case.check(device, [*range(6), tokens - 2, tokens - 1])[0]
     expect_same(csakit.sparse_attention(**case.arguments(device)), roomy, "output with a workspace of its own")
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [sanitized(6, 16), (40, 64), (150, 128)])
+@pytest.mark.parametrize("stated", [False, True])
+def test_short_lists_in_a_wide_window(device, tokens, heads, stated):
+    lengths = [0, 4100, 64, 65, -1, *torch.randint(300, (tokens - 5,)).tolist()]
+    compressed = Listed.by_indices("fp8", 150, [0, 150, *torch.randint(151, (tokens - 2,)).tolist()], stated=stated)
+    case = Attention(heads, Listed.by_indices("fp8", 4096, lengths), compressed)
+    case.check(device, [*range(5), tokens - 1])
 
 
 @pytest.mark.parametrize("tokens", [sanitized(270), 700])
