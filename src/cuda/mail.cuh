@@ -50,6 +50,12 @@ class Mail {
                  : "memory");
   }
 
+  /// All threads call, a barrier of the block after the last round.
+  CSAKIT_DEVICE void close() {
+    if (thread_index() >= 2) return;
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barriers_[thread_index()])) : "memory");
+  }
+
   /// All threads call, with the bytes that this block will get. Thread 0 must wait in every round.
   CSAKIT_DEVICE Round begin(int bytes) {
     const uint32_t number = rounds_[thread_index()]++;

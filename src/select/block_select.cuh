@@ -18,6 +18,10 @@
 namespace csakit {
 namespace {
 
+CSAKIT_DEVICE float largest(const float4& quad) {
+  return max_or_nan(max_or_nan(quad.x, quad.y), max_or_nan(quad.z, quad.w));
+}
+
 /// Scores in shared memory, padded with -infinity. That loses even its ties, having the highest indices.
 /// Each thread selects from a run of quads, so those are spread over the banks.
 template <int Threads>
@@ -48,6 +52,14 @@ struct ScoreArray {
   }
 };
 
+/// A list in shared memory. It skips a word in 32, or threads that pick their whole runs would all write to one bank.
+struct PickList {
+  int32_t* words;
+
+  CSAKIT_HD static constexpr uint32_t words_for(uint32_t count) { return count + count / 32; }
+  CSAKIT_DEVICE int32_t& operator[](uint32_t i) const { return words[words_for(i)]; }
+};
+
 /// Where the histogram looks for the k-th score. A wrong `low` costs only time, but no score may exceed `top`.
 struct ScoreRange {
   float low = 0, top = 0;
@@ -65,56 +77,24 @@ class BlockSelect {
     team_.open();
   }
 
-  /// Guesses a range from the largest score that each thread has seen: the k-th is unlikely to lie far below the least
-  /// of those. Includes a barrier.
-  CSAKIT_DEVICE ScoreRange guess_range(float my_top, int count, int k) {
-    const uint32_t rank = rank_of(my_top);
-    // Masked scores say nothing.
-    const Bounds tops = team_bounds(my_top != -INFINITY ? rank : UINT32_MAX, rank);
-    const float low = score_of(tops.low);
-    const float top = score_of(tops.high);
-    const bool enough_tops = lesser(count / 4, Threads * Blocks::blocks()) >= k;
-    return {fmaf(low - top, count < 3 * k ? 1.0F : (enough_tops ? 0.0F : 0.25F), low), top, true};
-  }
+  /// Call once, a barrier after the last `select`.
+  CSAKIT_DEVICE void close() { team_.close(); }
 
-  /// Stores `name(index)` of each of the block's picks at its place among the team's, and narrows the range to the
-  /// picks'. They may overwrite the scores. Barriers go before and after.
-  CSAKIT_DEVICE void select(const Scores& scores, int k, ScoreRange& range, int32_t* picks, const auto& name) {
+  /// Lists the index of each of the block's picks at its place among the team's, and narrows the range to the picks'.
+  /// They may overwrite the scores, of which the team has `count`. A warp reads only its own. A barrier must follow.
+  CSAKIT_DEVICE void select(const Scores& scores, int count, int k, ScoreRange& range, PickList picks) {
     if (thread_index() < kPairwise) rivals_[thread_index()] = 0;
     if (thread_index() == 0) rival_count_ = 0;
     team_.prepare();
-    Cut cut = scores.with_run([&]<int Run>() { return cut_by_score<Run>(scores, k, range); });
+    Cut cut = scores.with_run([&]<int Run>() { return cut_by_score<Run>(scores, count, k, range); });
     if (__builtin_expect(cut.count > greater(cut.wanted, kPairwise), 0)) cut = cut_by_rank(scores, cut);
-    const int first = scores.my_first();
     const int rivals = cut.count > cut.wanted ? cut.count : 0;
-#pragma unroll 1
-    for (uint32_t rest = rivals > 0 ? cut.within : 0; rest != 0;) {
-      const uint32_t index = first + take_highest(rest);
-      rivals_[atomicInc(&rival_count_, UINT32_MAX)] =
-          uint64_t{rank_of(scores[index])} << 32 | ~(index + before_block(scores));
-    }
+    enter_rivals(scores, rivals > 0 ? cut.within : 0);
     uint32_t mine = cut.above | cut.within;
     int before = team_.count_before(block_prefix<Threads>(__popc(mine), warp_sums_), rivals_, rivals);
     drop_losers(scores, team_.all_rivals(rivals_, rivals), rivals, cut.wanted, mine, before);
     team_.note_picks(before, before + __popc(mine));
-
-    constexpr int kTogether = 4;
-#pragma unroll 1
-    for (int32_t* next = picks + before; mine != 0; next += kTogether) {
-      int32_t names[kTogether];
-      bool taken[kTogether];
-      CSAKIT_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        taken[i] = mine != 0;
-        const uint32_t rest = mine & (mine - 1);
-        names[i] = name(first + highest_bit((mine ^ rest) | 1U));
-        mine = rest;
-      }
-      CSAKIT_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        if (taken[i]) next[i] = names[i];
-      }
-    }
+    list_bits(mine, scores.my_first(), picks, before);
   }
 
   CSAKIT_DEVICE const Blocks& team() const { return team_; }
@@ -168,6 +148,57 @@ class BlockSelect {
     return team_.join({__reduce_min_sync(kWholeWarp, theirs.x), __reduce_max_sync(kWholeWarp, theirs.y)});
   }
 
+  /// The k-th is unlikely to lie far below the least of the threads' largest scores, or of the warps' if those are
+  /// many.
+  template <int Run>
+  CSAKIT_DEVICE ScoreRange guess_range(const float4 (&quads)[Run], int count, int k) {
+    float my_top = largest(quads[0]);
+    CSAKIT_UNROLL
+    for (int i = 1; i < Run; ++i) my_top = max_or_nan(my_top, largest(quads[i]));
+    uint32_t rank = rank_of(my_top);
+    const int tops = count / (4 * Run);
+    if (!Blocks::kAlone && tops >= 16 * k) rank = __reduce_max_sync(kWholeWarp, rank);
+    // Masked scores say nothing.
+    const Bounds bounds = team_bounds(rank != rank_of(-INFINITY) ? rank : UINT32_MAX, rank);
+    const float low = score_of(bounds.low);
+    const float top = score_of(bounds.high);
+    return {fmaf(low - top, count < 3 * k ? 1.0F : (2 * tops >= k ? 0.0F : 0.25F), low), top, true};
+  }
+
+  /// Adds the scores in the threads' masks to the rivals. Each thread enters one. More come in runs, so the warp then
+  /// takes a mask at a time.
+  CSAKIT_DEVICE void enter_rivals(const Scores& scores, uint32_t mask) {
+    bool enters = mask != 0;
+    uint32_t index = scores.my_first() + highest_bit(mask & -mask);
+    mask &= mask - 1;
+#pragma unroll 1
+    for (uint32_t lanes = __ballot_sync(kWholeWarp, mask != 0);;) {
+      if (enters) {
+        rivals_[atomicInc(&rival_count_, UINT32_MAX)] =
+            uint64_t{rank_of(scores[index])} << 32 | ~(index + before_block(scores));
+      }
+      if (lanes == 0) return;
+      const int lane = take_highest(lanes);
+      enters = (lane_value(mask, lane) >> lane_index() & 1U) != 0;
+      index = (32 * warp_index() + lane) * 4 * scores.run + lane_index();
+    }
+  }
+
+  /// Lists `first` plus the number of each bit, from the given place on.
+  CSAKIT_DEVICE static void list_bits(uint32_t mask, int first, PickList picks, uint32_t place) {
+    constexpr int kTogether = 4;
+#pragma unroll 1
+    for (; mask != 0; place += kTogether) {
+      CSAKIT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const uint32_t rest = mask & (mask - 1);
+        const int bit = highest_bit(mask ^ rest);
+        if (mask != 0) picks[place + i] = first + bit;
+        mask = rest;
+      }
+    }
+  }
+
   /// Once every thread has counted into the bins, finds the `wanted`-th from the top and clears them.
   CSAKIT_DEVICE Bin find_bin(int wanted) {
     const auto quad =
@@ -187,31 +218,36 @@ class BlockSelect {
   }
 
   /// Bins of one width span the range, and bin 0 takes all below it. Rounding does no harm: a higher score never gets
-  /// a lower bin, and the cut compares bins, not scores.
+  /// a lower bin, and the cut compares bins, not scores. It goes up, so that a plateau of zeros has no positive scores
+  /// in its bin.
   template <int Run>
-  CSAKIT_DEVICE Cut cut_by_score(const Scores& scores, int k, ScoreRange& range) {
+  CSAKIT_DEVICE Cut cut_by_score(const Scores& scores, int count, int k, ScoreRange& range) {
     constexpr float kWhole = 0x1.8p23F;  // Adding it leaves no fraction.
     constexpr float kTopBin = kBins - 2;
-    // The least depth keeps `offset` within half a bin of its exact value.
-    const float depth = max_or_nan(range.top - range.low, max_or_nan(fabsf(range.top) * (kBins * 0x1p-21F), 0x1p-100F));
-    if (__builtin_expect(!(depth < 0x1p100F), 0)) return {k, INT32_MAX, 0, whole_run(scores)};
-    const float scale = __fdividef(kBins - 6, depth);
-    const float offset = fmaf(-range.top, scale, kWhole + kTopBin);
     float4 quads[Run];
     CSAKIT_UNROLL
     for (int i = 0; i < Run; ++i) quads[i] = scores.my_quad(i);
+    if (!range.known) range = guess_range(quads, count, k);
+    // The least depth keeps `offset` within half a bin of its exact value.
+    const float depth = max_or_nan(range.top - range.low, max_or_nan(fabsf(range.top) * (kBins * 0x1p-21F), 0x1p-100F));
+    if (__builtin_expect(!(depth < 0x1p100F), 0)) {
+      Blocks::barrier();  // The bounds have been read.
+      return {k, INT32_MAX, 0, whole_run(scores)};
+    }
+    const float scale = __fdividef(kBins - 6, depth);
+    const float offset = fmaf(-range.top, scale, kWhole + kTopBin);
     float bins[4 * Run];  // Each plus kWhole.
     memcpy(bins, quads, sizeof(bins));
     CSAKIT_UNROLL
     for (float& bin : bins) {
-      bin = fmaf(bin, scale, offset);
+      bin = __fmaf_ru(bin, scale, offset);
       // A subnormal number's bits are an integer: here the bin's offset in bytes.
       const uint32_t bytes = __float_as_uint(saturated(bin, 0x1p-147F, -kWhole * 0x1p-147F));
       atomicAdd(reinterpret_cast<uint32_t*>(reinterpret_cast<uint8_t*>(bins_) + bytes), 1U);
     }
     const Bin found = find_bin(k);
     const float edge = static_cast<float>(found.index);
-    range.low = fmaf(edge - (kTopBin + 1), depth * (1.0F / (kBins - 6)), range.top);
+    range.low = fmaf(edge - (kTopBin + 2), depth * (1.0F / (kBins - 6)), range.top);
     range.known = found.index > 0;
 
     // A score gives a digit of two bits: 2 above the bin, 1 within it. Floats gather 8 digits each.
@@ -229,15 +265,18 @@ class BlockSelect {
     return {found.wanted, found.count, above, found.index > 0 ? within : whole_run(scores) ^ above};
   }
 
-  /// Calls `visit(bit, rank)` for each of this thread's scores in the mask.
-  CSAKIT_DEVICE static void each_rank(const Scores& scores, uint32_t mask, const auto& visit) {
+  /// Calls `visit(bit, score)` for each of this thread's scores in the mask.
+  CSAKIT_DEVICE static void each_score(const Scores& scores, uint32_t mask, const auto& visit) {
 #pragma unroll 1
-    for (uint32_t i = 0, first = 1; mask != 0; ++i, first <<= 4, mask >>= 4) {
-      const float4 quad = scores.my_quad(i);
+    while (mask != 0) {
+      const int first = highest_bit(mask) & ~3;
+      const uint32_t four = mask >> first;
+      mask ^= four << first;
+      const float4 quad = scores.my_quad(first / 4);
       const float values[] = {quad.x, quad.y, quad.z, quad.w};
       CSAKIT_UNROLL
       for (int e = 0; e < 4; ++e) {
-        if ((mask >> e & 1U) != 0) visit(first << e, rank_of(values[e]));
+        if ((four >> e & 1U) != 0) visit(1U << (first + e), values[e]);
       }
     }
   }
@@ -245,20 +284,20 @@ class BlockSelect {
   /// Narrows a cut until its scores are all wanted, or few.
   CSAKIT_DEVICE Cut cut_by_rank(const Scores& scores, Cut cut) {
     do {
-      Bounds mine{UINT32_MAX, 0};
-      each_rank(scores, cut.within,
-                [&](uint32_t /*bit*/, uint32_t rank) { mine = {lesser(mine.low, rank), greater(mine.high, rank)}; });
-      Blocks::barrier();  // The last bounds have been read.
-      const Bounds bounds = team_bounds(mine.low, mine.high);
+      float low = NAN;
+      float high = -INFINITY;
+      each_score(scores, cut.within,
+                 [&](uint32_t /*bit*/, float score) { low = fminf(low, score), high = max_or_nan(high, score); });
+      const Bounds bounds = team_bounds(rank_of(low), rank_of(high));
       if (bounds.low == bounds.high) return keep_first(cut);
       const int shift = greater(32 - kBinBits - __clz(static_cast<int>(bounds.high - bounds.low)), 0);
-      const auto bin_of = [&](uint32_t rank) { return static_cast<int>((rank - bounds.low) >> shift); };
-      each_rank(scores, cut.within, [&](uint32_t /*bit*/, uint32_t rank) { atomicAdd(&bins_[bin_of(rank)], 1U); });
+      const auto bin_of = [&](float score) { return static_cast<int>((rank_of(score) - bounds.low) >> shift); };
+      each_score(scores, cut.within, [&](uint32_t /*bit*/, float score) { atomicAdd(&bins_[bin_of(score)], 1U); });
       const Bin found = find_bin(cut.wanted);
       Cut narrower{found.wanted, found.count, cut.above, 0};
-      each_rank(scores, cut.within, [&](uint32_t bit, uint32_t rank) {
-        if (bin_of(rank) > found.index) narrower.above |= bit;
-        if (bin_of(rank) == found.index) narrower.within |= bit;
+      each_score(scores, cut.within, [&](uint32_t bit, float score) {
+        if (bin_of(score) > found.index) narrower.above |= bit;
+        if (bin_of(score) == found.index) narrower.within |= bit;
       });
       cut = narrower;
     } while (cut.count > greater(cut.wanted, kPairwise));
@@ -269,14 +308,19 @@ class BlockSelect {
   CSAKIT_DEVICE Cut keep_first(Cut cut) {
     const int room = cut.wanted - team_.count_before(block_prefix<Threads>(__popc(cut.within), tie_sums_), rivals_, 0);
     if (room <= 0) cut.within = 0;
-    while (__popc(cut.within) > greater(room, 0)) take_highest(cut.within);
+    if (__popc(cut.within) > greater(room, 0)) {
+      int bits = 0;
+      CSAKIT_UNROLL
+      for (int step = 16; step > 0; step /= 2) bits += __popc(cut.within << (32 - bits - step)) <= room ? step : 0;
+      cut.within &= (1U << bits) - 1;
+    }
     return {cut.wanted, cut.wanted, cut.above, cut.within};
   }
 
   /// Takes the rivals that `wanted` others beat out of this thread's picks, and out of its count of those before.
   CSAKIT_DEVICE static void drop_losers(const Scores& scores, const uint64_t* keys, int rivals, int wanted,
                                         uint32_t& mine, int& before) {
-    constexpr int kTogether = 8;
+    constexpr int kTogether = 4;
     const uint64_t key = keys[lane_index()];
     int ahead = 0;
 #pragma unroll 1

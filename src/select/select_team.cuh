@@ -30,6 +30,7 @@ struct OneBlock {
   CSAKIT_DEVICE static void barrier() { __syncthreads(); }
 
   CSAKIT_DEVICE void open() {}
+  CSAKIT_DEVICE void close() {}
   CSAKIT_DEVICE void prepare() {}
   CSAKIT_DEVICE Bounds join(Bounds bounds) { return bounds; }
   CSAKIT_DEVICE uint4 sum_bins(const uint4* quads, int quad) {
@@ -72,6 +73,7 @@ class Cluster {
 
   /// Call once, a barrier before any other method.
   CSAKIT_DEVICE void open() { mail_.open(); }
+  CSAKIT_DEVICE void close() { mail_.close(); }
 
   /// Call a barrier before `all_rivals`.
   CSAKIT_DEVICE void prepare() {

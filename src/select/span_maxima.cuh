@@ -9,10 +9,6 @@
 namespace csakit {
 namespace {
 
-CSAKIT_DEVICE float largest(const float4& quad) {
-  return max_or_nan(max_or_nan(quad.x, quad.y), max_or_nan(quad.z, quad.w));
-}
-
 /// A row of fp32 or bf16 (uint16_t) scores, read four at a time.
 template <class T>
 struct QuadRow {
@@ -58,9 +54,9 @@ CSAKIT_DEVICE void cut_after(float4& quad, int count) {
 /// What one level reads: some spans of a row, its parents, laid end to end and cut into finer spans.
 /// The first level has one parent, which is number 0 and longer than any row.
 struct Level {
-  const int32_t* parents;  ///< Their numbers, ascending.
-  int parent_bits;         ///< A parent is 2^parent_bits elements: at least four.
-  int bits;                ///< A span is 2^bits elements: one, or at least four.
+  PickList parents;  ///< Their numbers, ascending.
+  int parent_bits;   ///< A parent is 2^parent_bits elements: at least four.
+  int bits;          ///< A span is 2^bits elements: one, or at least four.
   int elements;
 
   CSAKIT_DEVICE int spans() const { return ((elements - 1) >> bits) + 1; }
@@ -82,46 +78,25 @@ class SpanReader {
 
   CSAKIT_DEVICE SpanReader(const Level& level, const QuadRow<T>& row) : level_(level), row_(row) {}
 
-  /// Returns the largest element that this thread saw, if `wants_top`. A barrier must follow.
-  CSAKIT_DEVICE float read(const Scores& maxima, bool wants_top) const {
-    float4* const my_slots = maxima.quads + Scores::slot(threadIdx.x);
-    float top = -INFINITY;
-    if (level_.bits == 0) {
-      maxima.with_run([&]<int Run>() {
-        if constexpr (sizeof(T) == 4) {
-          if (row_.whole && !wants_top) return copy_unseen<Run>(my_slots);
-        }
-        float4 quads[Run];
-        load(quads, 0);
-        CSAKIT_UNROLL
-        for (int i = 0; i < Run; ++i) my_slots[i * Threads] = quads[i];
-        if (!wants_top) return;
-        CSAKIT_UNROLL
-        for (const float4& quad : quads) top = max_or_nan(top, largest(quad));
-      });
-      return top;
+  /// A thread's run is ready for its warp on return. `meanwhile()` runs once the row has been asked for, and its
+  /// copies are not waited for.
+  CSAKIT_DEVICE void read(const Scores& maxima, const auto& meanwhile) const {
+    if (level_.bits != 0) {
+      reduce(maxima);
+      meanwhile();
+      return __syncthreads();
     }
-    CSAKIT_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (i < maxima.run) my_slots[i * Threads] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    }
-    __syncthreads();
-    float* const my_maxima = &maxima[threadIdx.x];
+    // A warp brings the runs of its own threads.
+    const int mine = 32 * maxima.run * warp_index() + lane_index();
+    maxima.with_run([&]<int Run>() { fetch<Run>(maxima, mine); });
+    commit_copies();
+    meanwhile();
+    wait_for_copies<0>();
 #pragma unroll 1
-    for (int first = 0; first < level_.elements; first += kBatch * kStride) {
-      float4 quads[kBatch];
-      load(quads, first);
-      float tops[kBatch];
-      CSAKIT_UNROLL
-      for (int i = 0; i < kBatch; ++i) top = max_or_nan(top, tops[i] = largest(quads[i]));
-      if (level_.bits == 2) {
-        CSAKIT_UNROLL
-        for (int i = 0; i < kBatch; ++i) my_maxima[first / 4 + i * Threads] = tops[i];
-      } else {
-        merge_quads(maxima, tops, first);
-      }
+    for (int quad = mine + 32 * (maxima.run - 1); quad >= mine && 4 * quad + 4 > level_.elements; quad -= 32) {
+      cut_after(maxima.quads[Scores::slot(quad)], level_.elements - 4 * quad);
     }
-    return top;
+    __syncwarp();
   }
 
  private:
@@ -133,30 +108,67 @@ class SpanReader {
     return level_.place(lesser(element, greater(level_.elements - 1, 0) & ~3));
   }
 
-  /// Scattered spans arrive sooner if they bypass L1 and the registers.
+  /// Whether the elements before `end` exist, and lie in one piece that can be read in whole quads.
+  CSAKIT_DEVICE bool plain(int end) const {
+    return row_.whole && end <= lesser(level_.elements, 1 << level_.parent_bits);
+  }
+
+  /// Copies every 32nd quad from `first`. They arrive sooner if they bypass L1 and the registers.
   template <int Count>
-  CSAKIT_DEVICE void copy_unseen(float4* my_slots) const {
-    const int mine = 4 * thread_index();
-    uint32_t places[Count];
-    CSAKIT_UNROLL
-    for (int i = 0; i < Count; ++i) places[i] = place_of(mine + i * kStride);
-    CSAKIT_UNROLL
-    for (int i = 0; i < Count; ++i) copy_async<16>(my_slots + i * Threads, row_.data + places[i], true);
-    drain_copies();
-#pragma unroll 1
-    for (int i = Count - 1; i >= 0 && mine + i * kStride + 4 > level_.elements; --i) {
-      cut_after(my_slots[i * Threads], level_.elements - mine - i * kStride);
+  CSAKIT_DEVICE void fetch(const Scores& scores, int first) const {
+    float4* const slots[] = {scores.quads + Scores::slot(first), scores.quads + Scores::slot(first + 32)};
+    const auto slot = [&](int i) { return slots[i % 2] + i / 2 * 64; };
+    const auto place = [&](int i) { return place_of(4 * (first + 32 * i)); };
+    if (sizeof(T) == 4 && plain(4 * ((first | 31) + 1 + 32 * (Count - 1)))) {
+      const T* const from = row_.data + level_.place(4 * first);
+      CSAKIT_UNROLL
+      for (int i = 0; i < Count; ++i) copy_async<16>(slot(i), from + 4 * 32 * i, true);
+    } else if (sizeof(T) == 4 && row_.whole) {
+      uint32_t places[Count];
+      CSAKIT_UNROLL
+      for (int i = 0; i < Count; ++i) places[i] = place(i);
+      CSAKIT_UNROLL
+      for (int i = 0; i < Count; ++i) copy_async<16>(slot(i), row_.data + places[i], true);
+    } else {
+      float4 quads[Count];
+      row_.load(quads, place);
+      CSAKIT_UNROLL
+      for (int i = 0; i < Count; ++i) *slot(i) = quads[i];
     }
   }
 
-  /// Thread t takes quads t, t + Threads and so on from element `first`.
-  template <int Count>
-  CSAKIT_DEVICE void load(float4 (&quads)[Count], int first) const {
-    const int mine = first + 4 * thread_index();
-    row_.load(quads, [&](int i) { return place_of(mine + i * kStride); });
-    if (first + Count * kStride <= level_.elements) return;
+  /// Thread t takes quads t, t + Threads and so on.
+  CSAKIT_DEVICE void reduce(const Scores& maxima) const {
+    float4* const my_slots = maxima.quads + Scores::slot(threadIdx.x);
     CSAKIT_UNROLL
-    for (int i = 0; i < Count; ++i) cut_after(quads[i], level_.elements - mine - i * kStride);
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < maxima.run) my_slots[i * Threads] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    }
+    __syncthreads();
+    float* const my_maxima = &maxima[threadIdx.x];
+#pragma unroll 1
+    for (int first = 0; first < level_.elements; first += kBatch * kStride) {
+      const int mine = first + 4 * thread_index();
+      float4 quads[kBatch];
+      if (plain(first + kBatch * kStride)) {
+        QuadRow<T>{row_.data + level_.place(mine), 0, true}.load(quads, [](int i) { return i * kStride; });
+      } else {
+        row_.load(quads, [&](int i) { return place_of(mine + i * kStride); });
+        if (first + kBatch * kStride > level_.elements) {
+          CSAKIT_UNROLL
+          for (int i = 0; i < kBatch; ++i) cut_after(quads[i], level_.elements - mine - i * kStride);
+        }
+      }
+      float tops[kBatch];
+      CSAKIT_UNROLL
+      for (int i = 0; i < kBatch; ++i) tops[i] = largest(quads[i]);
+      if (level_.bits == 2) {
+        CSAKIT_UNROLL
+        for (int i = 0; i < kBatch; ++i) my_maxima[first / 4 + i * Threads] = tops[i];
+      } else {
+        merge_quads(maxima, tops, first);
+      }
+    }
   }
 
   /// For spans of several quads, whose lanes, and then whose warps, meet.

@@ -5,7 +5,7 @@
 // Threads: a block per row. On Hopper a few long rows get a cluster each, which holds the whole row in one level.
 //
 // Lengths are nearly always older than the kernel ahead, so a block plans from them before it waits for that kernel.
-// It reads them again at its end, and starts over if they have changed. A wrong guess only costs time.
+// It reads them again beside the scores, and starts over if they have changed. A wrong guess only costs time.
 #include <bit>
 
 #include "csakit/select.h"
@@ -27,8 +27,9 @@ struct UsualTopk {
   }
 };
 
-/// The pages that a thread copies to shared memory, so that mapping the picks does not wait for global memory.
-constexpr int kStagedPages = 2;
+/// The pages that a block copies to shared memory, so that mapping the picks does not wait for global memory.
+template <int Threads, class Blocks>
+constexpr int kStagedPages = (kHopper && Blocks::kAlone && Threads == 512 ? 8 : 2) * Threads;
 
 /// The block's one object of a type whose constructor shared memory would refuse. It starts as anything.
 template <class T>
@@ -39,58 +40,66 @@ CSAKIT_DEVICE T& shared_object() {
 
 /// Dynamic shared memory has the scores, a list of k picks, and room for pages.
 template <int Threads>
-CSAKIT_DEVICE int32_t* list_of() {
-  return reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity;
+CSAKIT_DEVICE PickList list_of() {
+  return {reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity};
 }
 
-/// Returns the picks, which a row of k scores or fewer does not have.
+template <int Threads, class Blocks>
+constexpr int dynamic_bytes(int k) {
+  return 4 *
+         (ScoreArray<Threads>::kCapacity + kStagedPages<Threads, Blocks> + static_cast<int>(PickList::words_for(k)));
+}
+
+/// The last level's picks.
+struct Picked {
+  Level level;
+  PickList indices;
+
+  CSAKIT_DEVICE int32_t operator()(int i) const { return level.number(indices[i]); }
+};
+
+/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way.
 template <int Threads, class T, class Blocks>
-CSAKIT_DEVICE const int32_t* select_levels(const RowPlan<T>& plan, int k, bool aligned,
-                                           BlockSelect<Threads, Blocks>& selector) {
+CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockSelect<Threads, Blocks>& selector,
+                                   const auto& meanwhile) {
   auto* const array = reinterpret_cast<float4*>(dynamic_shared());
-  int32_t* const list = list_of<Threads>();
-  int32_t* picks = list;
+  const PickList list = list_of<Threads>();
   const LevelPlan<T>* next = plan.levels;
   LevelPlan<T> now = *next;
-  if (plan.output.length <= k) return picks;
-  Level level{&plan.root, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements};
-  // The list holds a later level's parents, so its picks take the place of its scores.
-  for (ScoreRange range;; picks = reinterpret_cast<int32_t*>(array)) {
+  Picked picked{{{&plan.root}, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements}, list};
+  for (ScoreRange range;;) {
     __builtin_assume(__isGlobal(now.data));
+    const Level& level = picked.level;
     const QuadRow<T> source{now.data, now.length, aligned || now.whole};
     const ScoreArray<Threads> candidates(array, Blocks::kAlone ? level.spans() : 1 << now.parent_bits);
-    const float my_top = SpanReader<Threads, T>(level, source).read(candidates, !range.known);
-    CSAKIT_UNROLL
-    for (int turn = 0; turn < kStagedPages; ++turn) {
-      const int i = thread_index() + turn * Threads;
-      if (next == plan.levels && i < plan.staged_count) copy_async<4>(list + k + i, plan.staged_from + i, true);
-    }
-    if (range.known) {
-      __syncthreads();
-    } else {
-      range = selector.guess_range(my_top, Blocks::kAlone ? level.spans() : now.length, k);
-    }
-    selector.select(candidates, k, range, picks, [&](uint32_t i) { return level.number(i); });
-    drain_copies();
+    SpanReader<Threads, T>(level, source).read(candidates, [&] {
+      if (next == plan.levels) meanwhile();
+    });
+    selector.select(candidates, Blocks::kAlone ? level.spans() : now.length, k, range, picked.indices);
+    if (!Blocks::kAlone || now.last) break;
     __syncthreads();
-    if (!Blocks::kAlone || now.last) return picks;
-    if (picks != list) {
-      Team{thread_index(), Threads}.share(k, [&](int i) { list[i] = picks[i]; });
+    if (next != plan.levels) {
+      const Team all{thread_index(), Threads};
+      all.share(k, [&](int i) { picked.indices[i] = picked(i); });
+      __syncthreads();
+      all.share(k, [&](int i) { list[i] = picked.indices[i]; });
       __syncthreads();
     }
     now = *++next;
     // Only the last parent can be cut short.
     const int in_last = lesser(now.length - (list[k - 1] << now.parent_bits), 1 << now.parent_bits);
-    level = {list, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last};
+    // The list holds the parents, so the picks take the place of the scores.
+    picked = {{list, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last},
+              {reinterpret_cast<int32_t*>(array)}};
   }
+  return picked;
 }
 
 template <int Threads>
-CSAKIT_DEVICE void write_picks(const TopkParams& params, TopkOutput output, const int32_t* picks, int2 columns) {
+CSAKIT_DEVICE void write_picks(const TopkParams& params, TopkOutput output, const Picked& pick, int2 columns) {
   // From the parameters, these may be constants.
   output.pool = params.pool, output.paged = static_cast<bool>(params.table);
   if (!params.seq_lens) output.tail = 0;
-  const auto pick = [&](int i) { return picks[i]; };
 #pragma unroll 1
   for (int column = columns.x + thread_index(); column < columns.y; column += 2 * Threads) {
     const TopkOutput::Column found[] = {output.find(column, pick),
@@ -105,12 +114,18 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
   const TopkParams params = assuming<Usual>(given);
   __shared__ BlockSelect<Threads, OneBlock> alone;
   __shared__ BlockSelect<Threads, Blocks> together;
+  __shared__ bool guessed_right;
   auto& guess = shared_object<Guess>();
   auto& plan = shared_object<RowPlan<T>>();
   const int row = params.first_row + Blocks::number();
-  const auto select_and_write = [&](auto& selector) {
-    const int32_t* const picks = select_levels(plan, params.k, params.aligned, selector);
-    write_picks<Threads>(params, plan.output, picks, selector.team().my_columns(params));
+  int32_t* const pages = list_of<Threads>().words + PickList::words_for(params.k);
+  const auto check_guess = [&] {
+    if (thread_index() == 0) guessed_right = Guess::read(params, row) == guess;
+  };
+  const auto meanwhile = [&] {
+    Team{thread_index(), Threads}.share(
+        plan.staged_count, [pages, from = plan.staged_from](int i) { copy_async<4>(pages + i, from + i, true); });
+    check_guess();
   };
   if (params.release_early) release_next();
   alone.prepare();
@@ -124,17 +139,26 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
     }
     if (thread_index() == 0) {
       plan.make(params, row, guess, ScoreArray<Threads>::kCapacity, Blocks::rank(), Blocks::blocks());
-      plan.stage_pages(list_of<Threads>() + params.k, kStagedPages * Threads, params.pool);
+      plan.stage_pages(pages, kStagedPages<Threads, Blocks>, params.pool);
     }
     Blocks::barrier();
     follow_previous();
-    if (Blocks::kAlone || !plan.together) {
-      if (Blocks::rank() == 0) select_and_write(alone);
-    } else if constexpr (!Blocks::kAlone) {
-      select_and_write(together);
+    Picked picked{{{&plan.root}}, {&plan.root}};
+    const bool team = !Blocks::kAlone && plan.together;
+    if (team) {
+      picked = select_levels(plan, params.k, params.aligned, together, meanwhile);
+    } else if (Blocks::rank() == 0 && plan.output.length > params.k) {
+      picked = select_levels(plan, params.k, params.aligned, alone, meanwhile);
+    } else {
+      check_guess();
     }
-    if (__builtin_expect(Guess::read(params, row) == guess, 1)) return;
-    __threadfence();  // Another block may write these columns next.
+    drain_copies();
+    __syncthreads();
+    const int2 columns = team ? together.team().my_columns(params) : int2{0, Blocks::rank() == 0 ? params.columns : 0};
+    if (__builtin_expect(guessed_right, 1)) {
+      write_picks<Threads>(params, plan.output, picked, columns);
+      return together.close();
+    }
     __syncthreads();
   }
 }
@@ -154,14 +178,14 @@ bool allow_cluster(void (*kernel)(Args...), const Grid& grid, const Context& con
 template <int Threads, class T, class Usual, class Blocks = OneBlock>
 bool launch_topk(const TopkParams& params, const Context& context, int blocks = 1) {
   static_assert(ScoreArray<512>::kCapacity >= 4 * kMaxTopk);
-  static_assert(4 * (ScoreArray<Threads>::kCapacity + kMaxTopk + kStagedPages * Threads) + sizeof(RowPlan<T>) +
-                    sizeof(Guess) + sizeof(BlockSelect<Threads, OneBlock>) <=
+  static_assert(dynamic_bytes<Threads, Blocks>(kMaxTopk) + sizeof(RowPlan<T>) + sizeof(Guess) +
+                    sizeof(BlockSelect<Threads, OneBlock>) <=
                 kSharedBytes);
   constexpr int kHalfMultiprocessor = 110 << 10;  // With the static memory.
   const auto kernel = topk_kernel<Threads, T, Usual, Blocks>;
   Grid grid{.blocks = int64_t{params.rows} * blocks,
             .threads = Threads,
-            .shared_bytes = 4 * (ScoreArray<Threads>::kCapacity + params.k + kStagedPages * Threads),
+            .shared_bytes = dynamic_bytes<Threads, Blocks>(params.k),
             .cluster = blocks};
   // Single blocks that start early all go to the first multiprocessor with room, unless each takes most of it.
   if (kHopper && blocks == 1 && params.rows > 1 && params.rows <= multiprocessors(context)) {
@@ -178,15 +202,19 @@ bool launch_clusters(const TopkParams& params, const Context& context) {
   constexpr int kSmall = ScoreArray<256>::kCapacity;
   const int longest = params.extents.max_length;
   if (longest <= kSmall || params.k > kSmall / 4) return false;
+  // In a step, many clusters delay the kernels that start beside them by more than they gain.
+  if (params.release_early && params.rows > 8) return false;
   const auto room = static_cast<int>(std::bit_floor<uint32_t>(multiprocessors(context) / params.rows));
   const auto whole = static_cast<int>(std::bit_ceil<uint32_t>(longest) / kSmall);
-  // Over more than half of the multiprocessors, some blocks share one. That pays only for the longest rows.
+  // Over more than half of the multiprocessors, some blocks share one. That pays only if it saves a level, and not
+  // beside a scorer. Nor does a pair of blocks beat one of twice the size.
   constexpr int kMost = Cluster<256>::kMostBlocks;
-  const int blocks = room >= kMost && whole > kMost ? kMost : lesser(lesser(room / 2, 2 * whole), kMost);
-  if (blocks < 2) return false;
+  const int blocks = lesser(clamped(room / 2, params.scored ? 0 : lesser(room, whole), 2 * whole), kMost);
+  if (blocks < 2 || (whole == 2 && blocks == 2 && !params.scored)) return false;
   if (blocks >= whole) return launch_topk<256, float, Usual, Cluster<256>>(params, context, blocks);
-  // Only the smaller blocks have room to start beside a scorer's.
-  return !params.scored && 2 * blocks >= whole && launch_topk<512, float, Usual, Cluster<512>>(params, context, blocks);
+  // Only the smaller blocks have room to start beside a scorer's. For many rows `maxima_kernel` is as fast.
+  if (params.scored || 2 * blocks < whole || (params.maxima && blocks < kMost)) return false;
+  return launch_topk<512, float, Usual, Cluster<512>>(params, context, blocks);
 }
 
 template <class T, class Usual>
@@ -205,7 +233,9 @@ void launch_for(const TopkParams& params, const Context& context) {
     }
   }
   const int spans = greater(params.k * kMaximaSpan, few && params.maxima ? longest / kMaximaSpan : 0);
-  if (spans <= ScoreArray<256>::kCapacity) {
+  const bool saves_level =
+      few && !params.scored && longest > ScoreArray<256>::kCapacity && longest <= ScoreArray<512>::kCapacity;
+  if (spans <= ScoreArray<256>::kCapacity && !saves_level) {
     launch_topk<256, T, Usual>(params, context);
   } else {
     launch_topk<512, T, Usual>(params, context);

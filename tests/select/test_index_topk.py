@@ -78,7 +78,7 @@ def test_ragged_prefill(device, format, context, heads):
     check(device, case, 512, workspace_rows=(None, 37))
 
 
-@pytest.mark.parametrize("length", [3000, sanitized(9000), 40000])
+@pytest.mark.parametrize("length", [3000, sanitized(9000), 40000, 140_000])
 @pytest.mark.parametrize("shape", ["zeros", "few above zeros", "negative", "rising", "one run", "narrow", "NaN"])
 def test_clustered_scores(device, shape, length):
     """One key, repeated, leaves its scale to shape the scores."""
