@@ -1,17 +1,21 @@
 // Maths:   ends a decode. Each token's parts add up to a row, which goes to the state and into the window that it may
 //          close, whose entry is finished here.
-// Traffic: the parts come from L2; bound by latency. The projection releases this kernel only once all before it have
-//          ended, so the plan, the state and what an entry needs are read while it runs. One round of loads is left.
+// Traffic: the parts come from L2; bound by latency. The projection releases this kernel, or opens its gate, only once
+// all
+//          before it have ended. So the plan, the state and what an entry needs are read while it runs, and one round
+//          of loads is left.
 // Threads: a block copies a token's row, and another closes its window. A ring's window of 128 rows takes a block for
 //          every 32 channels instead, and the last of them to arrive finishes the entry.
 #include "compress/parted_row.cuh"
+#include "cuda/gate.cuh"
 #include "cuda/usual.cuh"
 
 namespace csakit {
 namespace {
 
 constexpr int kThreads = 128;
-static_assert(kMostFlags == kThreads, "a thread watches each flag");
+static_assert(kMostFlags == kThreads && Gate::kPairs == kThreads, "a thread watches each");
+static_assert(kMostFlags < Gate::kFirstCounter && Gate::kFirstCounter + 2 * Gate::kPairs <= kCountersPerBranch);
 constexpr int kLongRatio = 128;
 constexpr int kLongPieces = kLongRatio / kPieceRows;
 constexpr int kLongChannels = 32;
@@ -259,7 +263,11 @@ struct UsualBranch {
 template <Kind K, bool Usual>
 __global__ void __launch_bounds__(kThreads, K == Kind::kLongRing ? 3 : 4)
     decode_kernel(const __grid_constant__ DecodeWork work) {
+  const Gate gate = K == Kind::kShortRing ? work.params.gate : Gate{};
+  const bool rest = work.params.share == Share::kRest;
+  if (gate.words != nullptr && rest && block_index() == 0) await_closed(gate);
   release_next();
+  if (gate.words != nullptr && !rest) pass_gate(gate, GateSide::kCompressor);
   const auto run_usual = [&]<int Index>() {
     using Options = UsualBranch<K == Kind::kShortRing ? 4 : kLongRatio, Index>;
     const DecodeWork fixed = assuming<Options>(work);
@@ -275,7 +283,7 @@ __global__ void __launch_bounds__(kThreads, K == Kind::kLongRing ? 3 : 4)
     run_usual.template operator()<1>();
   }
   // One waiting thread keeps the grid from ending before the kernel ahead of it.
-  if (work.params.share == Share::kRest && block_index() == 0 && thread_index() == 0) wait_for_previous();
+  if (rest && block_index() == 0 && thread_index() == 0) wait_for_previous();
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "core/arena.h"
 #include "core/check.h"
 #include "core/dispatch.h"
+#include "core/gate.h"
 #include "core/views.h"
 #include "csakit/compress.h"
 #include "formats/cache.h"
@@ -157,6 +158,7 @@ struct CompressParams {
   float eps = 0;
   Rounding rounding = Rounding::kServing;
   Share share = Share::kAll;
+  Gate gate;  ///< Optional, with `Share::kFirst` and `kRest`. The projection opens it, also for the scorer.
   bool beside_scorer = false;  ///< The scorer follows, and should have room to run at the same time.
   bool batch_invariant = false;
   bool constant_weights = false;

@@ -21,6 +21,7 @@ struct Projection {
   };
 
   Branch branches[2] = {};
+  Gate gate;
   int leading_blocks;  ///< Those of the second branch, which come first.
   int tokens, steps;
   int stages = 0;               ///< For Hopper's kernel, as is the next.
@@ -30,7 +31,8 @@ struct Projection {
   CompressParams params;
 
   Projection(const CompressParams& params, const Tiling& tiling)
-      : leading_blocks(tiling.blocks(params, 1)),
+      : gate(params.gate),
+        leading_blocks(tiling.blocks(params, 1)),
         tokens(params.plan.tokens),
         steps(ceil_div(params.hidden_size, kStepColumns)),
         constant_weights(params.constant_weights),

@@ -11,6 +11,7 @@
 
 #include "compress/pooling_end.cuh"
 #include "cuda/cluster.cuh"
+#include "cuda/gate.cuh"
 #include "cuda/tensor_map.cuh"
 #include "cuda/wgmma.cuh"
 
@@ -197,6 +198,8 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   using Kernel = Product<Tile>;
   __shared__ typename End::Shared for_end;
   __shared__ typename Kernel::Shared for_product;
+  const bool gated = projection.gate.words != nullptr;
+  if (gated) release_next();
   const int paired = Kernel::shares_weights(projection) ? 1 : 0;
   const int token_tile = static_cast<int>((blockIdx.y << paired) + (blockIdx.x & paired));
   const Tile tile(projection, block_index() >> paired, token_tile);
@@ -210,6 +213,7 @@ __global__ void __maxnreg__(End::Tile::kTokens == 16 ? 40 : 168)
   typename Kernel::Mma::Sums sums;
   if (loader < 0) {
     follow_previous();
+    if (gated && block_index() == 0) open_gate(projection.gate);
     product.multiply(sums);
   } else if (loader == 0) {
     if (!projection.constant_weights) wait_for_previous();

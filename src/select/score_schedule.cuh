@@ -25,15 +25,16 @@ struct ScheduleKind {
   /// Whether bundles are single rows and the grid has a block for every step that they can have. It then takes that.
   bool direct;
   /// Whether the kernel ahead may not have ended. Lengths are nearly always older than that one, so the share is worked
-  /// out first and checked after the wait. Needs `one_round`, and not `direct`.
+  /// out first and checked after the wait. Needs `one_round`.
   bool guess;
 };
 
 template <int Threads, int StepKeys>
 class ScoreSchedule {
  public:
-  /// Calls `score(segment, is last)`, with all threads, for each segment of this block's share, and `wait()` before
-  /// them if it guesses. Barriers are up to `score`. A segment that stops short of its rows' last key comes first.
+  /// Calls `score(segment, is last)`, with all threads, for each segment of this block's share. If it guesses, it calls
+  /// `wait(first segment)` before. Barriers are up to `score`. A segment that stops short of its rows' last key comes
+  /// first.
   CSAKIT_DEVICE void run(const ScoreParams& params, ScheduleKind kind, const auto& wait, const auto& score) {
     int64_t total = kind.one_round ? 0 : count_steps(params, kind.bundle_rows);
     int64_t passed = 0;
@@ -42,6 +43,7 @@ class ScoreSchedule {
       int i = 0;
       int last = 0;
       if (kind.direct) {
+        if (kind.guess) wait(own_step(params));
         next = own_step(params);
         if (next.begin * StepKeys >= next.extent.length) return;
       } else {
@@ -50,7 +52,7 @@ class ScoreSchedule {
         const uint32_t steps = share_round(params, kind, first, own, passed, total);
         if (kind.guess) {
           kind.guess = false;
-          wait();
+          wait(uniform(has_open_ + count_ > 0 ? segment(1 - has_open_) : Segment{}));
           if (uniform(__syncthreads_or(extent_of(params, thread_index()) != own)) != 0) {
             first -= Threads;
             continue;

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/dispatch.h"
+#include "core/gate.h"
 #include "core/views.h"
 #include "formats/cache.h"
 #include "select/extents.h"
@@ -49,6 +50,7 @@ struct ScoreParams {
   int unscored_length = 0;  ///< Rows no longer than this are left out.
   /// `kBeside`: the kernel before is still writing the last key of each row.
   Order order = Order::kAfter;
+  Gate gate;            ///< Optional, with `kBeside`: the inputs are ready only once it opens.
   bool by_key = false;  ///< Whether a row's scores begin at the column of its start.
   bool clean = false;
   int64_t columns = 0;  ///< Of `scores`, for `clean`.

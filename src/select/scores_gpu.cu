@@ -3,7 +3,9 @@
 //          memory (132 B against 16 kFLOP a key); a full bundle by the tensor cores.
 // Threads: a block per multiprocessor. The bundle's queries lie in shared memory. In each step every warp takes 16 keys
 //          through a queue of its own into registers, so the loop over steps has no block-wide barrier.
+#include "cuda/gate.cuh"
 #include "cuda/usual.cuh"
+#include "select/first_loads.cuh"
 #include "select/key_queue.cuh"
 #include "select/ranking.h"
 #include "select/score_schedule.cuh"
@@ -37,6 +39,7 @@ class Scorer {
     float4 weights[kMaxBundle][Heads / 16][4];  ///< In the order that a lane's sums have.
     int lengths[kMaxBundle];
     ScoreSchedule<kThreads, kStepKeys> schedule;
+    FirstLoads<kStepKeys> first_loads;
   };
 
   static constexpr int shared_bytes(int bundle_rows) {
@@ -65,7 +68,7 @@ class Scorer {
     // A Hopper product needs all four of its warps. One without keys multiplies leftovers and stores nothing.
     const int steps = ceil_div(end - first + (kHopper ? warp % 4 * kKeyRun : 0), kStepKeys);
     // The next kernels start this many steps early. Long rows keep the memory to themselves for longer.
-    const int lead = extent.length > 65536 ? 1 : 4;
+    const int lead = extent.length > 65536 ? 2 : 4;
     if (last && steps <= lead) release_next();
 
     // Each lane finds the keys of one of the next 32 steps, and asks for the page of one of the 32 after those.
@@ -317,14 +320,18 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
   Scorer<F, Heads, Turn, kBatch> scorer(call.params, call.schedule.bundle_rows, call.eviction);
   const auto follow = [&] {
     if (call.params.order == Order::kAfter) wait_for_previous();
+    if (Turn == 1 && call.params.gate.words != nullptr) pass_gate(call.params.gate, GateSide::kScorer);
     if (given.one_step) release_next();
   };
   if (!call.schedule.guess) follow();
   // Half of the blocks clean first and half last, so that the others score while the memory is busy with it.
   if (call.params.clean && block_index() % 2 == 0) clean_rows(call.params);
-  scorer.shared().schedule.run(call.params, call.schedule, follow,
-                               [&](const Segment& segment, bool last) { scorer.score(segment, last); });
+  scorer.shared().schedule.run(
+      call.params, call.schedule,
+      [&](const Segment& first) { scorer.shared().first_loads.around(follow, call.params, first); },
+      [&](const Segment& segment, bool last) { scorer.score(segment, last); });
   release_next();
+  drain_copies();
   if (call.params.clean && block_index() % 2 != 0) clean_rows(call.params);
   // One waiting thread keeps the grid from ending before the kernel ahead of it.
   if (block_index() == 0 && thread_index() == 0) wait_for_previous();
@@ -352,12 +359,13 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   const int sixth = multiprocessors(context) / 6;
   const int wanted = params.extents.max_length > 131072 ? params.rows : 20;
   const int spare = params.order == Order::kBeside && params.rows <= sixth ? clamped(wanted, params.rows, sixth) : 0;
-  const int64_t blocks =
-      clamped<int64_t>(most_steps, 1, kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context));
+  const int most_blocks = kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context);
+  const bool gated = params.gate.words != nullptr;
+  const int64_t blocks = clamped<int64_t>(most_steps, 1, gated ? lesser(most_blocks, Gate::kPairs) : most_blocks);
   const bool read_once = params.extents.rows_per_request <= bundle_rows;
   const bool one_round = params.rows <= Kernel::kThreads;
   const bool direct = most_steps == blocks && bundle_rows == 1 && one_round;
-  const bool guess = kHopper && params.order == Order::kAfter && one_round && !direct && !params.clean;
+  const bool guess = kHopper && (params.order == Order::kAfter || gated) && one_round && !params.clean;
   const ScoreCall call{params,
                        read_once ? Eviction::kFirst : Eviction::kNormal,
                        {bundle_rows, one_round, direct, guess},

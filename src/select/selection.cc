@@ -53,7 +53,7 @@ void Selection::run(const Context& context) const {
     batch.scores.rows = batch.topk.rows = lesser(batch_rows, scores.rows - first);
     if (scores.scores) launch_on(context, batch.scores);
     launch_on(context, batch.topk);
-    batch.scores.order = Order::kAfter;
+    batch.scores.order = Order::kAfter, batch.scores.gate = {};
   }
 }
 

@@ -11,6 +11,8 @@
 namespace csakit {
 namespace {
 
+constexpr int kMostGatedTokens = 8;
+
 struct Attention {
   StoreParams store;
   AttendParams attend;
@@ -96,6 +98,11 @@ void run(const DecodeStep& op, const Context& context) {
   if (overlap) step.selection.scores.order = Order::kBeside;
   compress.beside_scorer = overlap;
   if (split) compress.share = Share::kFirst;
+  // With few tokens the scorer has room beside the projection, and gains by starting before the step's inputs are
+  // ready.
+  if (split && compress.plan.tokens <= kMostGatedTokens && step.selection.scores.scores) {
+    compress.gate = step.selection.scores.gate = {arena.counters() + Gate::kFirstCounter};
+  }
   step.selection.topk.release_early = split || (overlap && step.attention);
   launch_on(context, compress);
   step.selection.run(context);

@@ -47,7 +47,7 @@ def test_max_length_may_hide_the_newest_key(device, max_length):
     SelectingLayer(device, LENGTHS, 1, main=None).run(call={"max_length": max_length})
 
 
-@pytest.mark.parametrize("batch", [1, 3, 16, sanitized(17), 64, 65, 130, 256, 300, 1024, 1025])
+@pytest.mark.parametrize("batch", [1, 3, sanitized(8), 9, 16, sanitized(17), 64, 65, 130, 256, 300, 1024, 1025])
 def test_batch_sizes(device, batch):
     lengths = [160 + 4 * (b * 7 % 50) + 3 - b % 5 % 4 for b in range(batch)]
     SelectingLayer(device, lengths, 1, k=32, heads=32, hidden=256, page_size=16).run(idle=range(6, batch, 13))
@@ -138,7 +138,7 @@ def test_graph_replays_at_other_lengths(cuda, longest, decode):
     workspace.expect_clean()
 
 
-@pytest.mark.parametrize(("longest", "hidden"), [(2400, 4096), (32770, 256)])
+@pytest.mark.parametrize(("longest", "hidden"), [(2400, 4096), (32770, 256), (600_002, 4096)])
 def test_steps_back_to_back_in_a_graph_equal_steps_one_at_a_time(cuda, longest, hidden):
     """No host delay separates the kernels of a graph, so one step's last kernel meets the next one's first."""
     options = {"hidden": hidden, "exact": False}
