@@ -233,9 +233,10 @@ void launch_for(const TopkParams& params, const Context& context) {
     }
   }
   const int spans = greater(params.k * kMaximaSpan, few && params.maxima ? longest / kMaximaSpan : 0);
-  const bool saves_level =
-      few && !params.scored && longest > ScoreArray<256>::kCapacity && longest <= ScoreArray<512>::kCapacity;
-  if (spans <= ScoreArray<256>::kCapacity && !saves_level) {
+  // With a multiprocessor to itself, a larger block saves a level, or streams a long row faster.
+  const bool one_level = longest > ScoreArray<256>::kCapacity && longest <= ScoreArray<512>::kCapacity;
+  const bool larger = few && !params.maxima && (one_level || longest >= 65536);
+  if (spans <= ScoreArray<256>::kCapacity && !larger) {
     launch_topk<256, T, Usual>(params, context);
   } else {
     launch_topk<512, T, Usual>(params, context);
