@@ -19,7 +19,7 @@ if [ "${1:-}" = --sanitize ]; then
   # Without torch's caching allocator every tensor is an allocation of its own, whose bounds the tool knows.
   # Synccheck counts too few barriers for top-k's clusters by itself.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes all \
-    --num-cuda-barriers 64 --kernel-name kns=csakit "$python" -m pytest -m sanitize -k "sm80 or sm90" "$@"
+    --num-cuda-barriers 512 --kernel-name kns=csakit "$python" -m pytest -m sanitize -k "sm80 or sm90" "$@"
 else
   "$python" -m pytest "$@"
 fi
