@@ -134,9 +134,11 @@ void project_with(const CompressParams& params, int threads, std::type_identity<
 
 template <class Cells>
 int64_t scratch_bytes(const CompressParams& params, int threads, std::type_identity<Cells> /*cells*/) {
-  if (DotProjection<Cells>::suits(params)) return DotProjection<Cells>(params).scratch_bytes();
+  // Tiles always have their room, so the size does not jump where they take over from dot products.
   const Blocking blocking(params, threads);
-  return int64_t{sizeof(Slice)} * blocking.tokens * threads_for(threads, blocking.tasks());
+  const int64_t tiles = int64_t{sizeof(Slice)} * blocking.tokens * threads_for(threads, blocking.tasks());
+  if (!DotProjection<Cells>::suits(params)) return tiles;
+  return greater<int64_t>(tiles, DotProjection<Cells>(params).scratch_bytes());
 }
 
 #ifdef __AVX512F__
