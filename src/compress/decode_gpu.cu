@@ -1,9 +1,8 @@
 // Maths:   ends a decode. Each token's parts add up to a row, which goes to the state and into the window that it may
 //          close, whose entry is finished here.
 // Traffic: the parts come from L2; bound by latency. The projection releases this kernel, or opens its gate, only once
-// all
-//          before it have ended. So the plan, the state and what an entry needs are read while it runs, and one round
-//          of loads is left.
+//          all before it have ended. So the plan, the state and what an entry needs are read while it runs, and one
+//          round of loads is left.
 // Threads: a block copies a token's row, and another closes its window. A ring's window of 128 rows takes a block for
 //          every 32 channels instead, and the last of them to arrive finishes the entry.
 #include "compress/parted_row.cuh"

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_con
   // As in top-k, the extent is a guess until the end.
   for (Extent extent = params.extents[row];;) {
     const QuadRow<T> scores = scores_of<T>(params, row, extent);
-    follow_previous();
+    follow_previous();  // No sooner, so that top-k plans from the lengths that the maxima are made for.
 #pragma unroll 1
     for (int base = 4 * (block_index() * kMaximaThreads + thread_index()); base - 4 * lane_index() < scores.length;
          base += kMaximaBatch * stride) {

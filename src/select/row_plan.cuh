@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "select/ranking.h"
 #include "select/span_maxima.cuh"
 #include "select/topk.h"
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "formats/row.h"
-#include "select/block_select.cuh"
+#include "select/score_array.cuh"
 
 namespace csakit {
 namespace {

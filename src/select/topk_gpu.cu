@@ -1,18 +1,9 @@
-// Maths:   cut a row into spans and rank each by its largest score, ties to the lower span. The k best scores lie in
-//          the k best spans: a score elsewhere has k others ahead of it. So select spans, cut those finer, and repeat
-//          until a span is one score. No distribution can overflow a list, and rows of any length take a few levels.
-// Traffic: the row once, or only its maxima where the scorer or `maxima_kernel` left them, then the k best spans.
-// Threads: a block per row. On Hopper a few long rows get a cluster each, which holds the whole row in one level.
-//
-// Lengths are nearly always older than the kernel ahead, so a block plans from them before it waits for that kernel.
-// It reads them again beside the scores, and starts over if they have changed. A wrong guess only costs time.
+// Chooses top-k's blocks and clusters from the shape of a call.
 #include <bit>
 
 #include "csakit/select.h"
-#include "cuda/usual.cuh"
 #include "select/row_maxima.cuh"
-#include "select/row_plan.cuh"
-#include "select/topk.h"
+#include "select/topk_kernel.cuh"
 
 namespace csakit {
 namespace {
@@ -26,142 +17,6 @@ struct UsualTopk {
     fix(params.extents.requests.data, nullptr), fix(params.extents.rows_per_request, 1);
   }
 };
-
-/// The pages that a block copies to shared memory, so that mapping the picks does not wait for global memory.
-template <int Threads, class Blocks>
-constexpr int kStagedPages = (kHopper && Blocks::kAlone && Threads == 512 ? 8 : 2) * Threads;
-
-/// The block's one object of a type whose constructor shared memory would refuse. It starts as anything.
-template <class T>
-CSAKIT_DEVICE T& shared_object() {
-  __shared__ __align__(16) uint8_t bytes[sizeof(T)];
-  return *reinterpret_cast<T*>(bytes);
-}
-
-/// Dynamic shared memory has the scores, a list of k picks, and room for pages.
-template <int Threads>
-CSAKIT_DEVICE PickList list_of() {
-  return {reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity};
-}
-
-template <int Threads, class Blocks>
-constexpr int dynamic_bytes(int k) {
-  return 4 *
-         (ScoreArray<Threads>::kCapacity + kStagedPages<Threads, Blocks> + static_cast<int>(PickList::words_for(k)));
-}
-
-/// The last level's picks.
-struct Picked {
-  Level level;
-  PickList indices;
-
-  CSAKIT_DEVICE int32_t operator()(int i) const { return level.number(indices[i]); }
-};
-
-/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way.
-template <int Threads, class T, class Blocks>
-CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockSelect<Threads, Blocks>& selector,
-                                   const auto& meanwhile) {
-  auto* const array = reinterpret_cast<float4*>(dynamic_shared());
-  const PickList list = list_of<Threads>();
-  const LevelPlan<T>* next = plan.levels;
-  LevelPlan<T> now = *next;
-  Picked picked{{{&plan.root}, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements}, list};
-  for (ScoreRange range;;) {
-    __builtin_assume(__isGlobal(now.data));
-    const Level& level = picked.level;
-    const QuadRow<T> source{now.data, now.length, aligned || now.whole};
-    const ScoreArray<Threads> candidates(array, Blocks::kAlone ? level.spans() : 1 << now.parent_bits);
-    SpanReader<Threads, T>(level, source).read(candidates, [&] {
-      if (next == plan.levels) meanwhile();
-    });
-    selector.select(candidates, Blocks::kAlone ? level.spans() : now.length, k, range, picked.indices);
-    if (!Blocks::kAlone || now.last) break;
-    __syncthreads();
-    if (next != plan.levels) {
-      const Team all{thread_index(), Threads};
-      all.share(k, [&](int i) { picked.indices[i] = picked(i); });
-      __syncthreads();
-      all.share(k, [&](int i) { list[i] = picked.indices[i]; });
-      __syncthreads();
-    }
-    now = *++next;
-    // Only the last parent can be cut short.
-    const int in_last = lesser(now.length - (list[k - 1] << now.parent_bits), 1 << now.parent_bits);
-    // The list holds the parents, so the picks take the place of the scores.
-    picked = {{list, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last},
-              {reinterpret_cast<int32_t*>(array)}};
-  }
-  return picked;
-}
-
-template <int Threads>
-CSAKIT_DEVICE void write_picks(const TopkParams& params, TopkOutput output, const Picked& pick, int2 columns) {
-  // From the parameters, these may be constants.
-  output.pool = params.pool, output.paged = static_cast<bool>(params.table);
-  if (!params.seq_lens) output.tail = 0;
-#pragma unroll 1
-  for (int column = columns.x + thread_index(); column < columns.y; column += 2 * Threads) {
-    const TopkOutput::Column found[] = {output.find(column, pick),
-                                        output.find(lesser(column + Threads, columns.y - 1), pick)};
-    output.store(column, found[0]);
-    if (column + Threads < columns.y) output.store(column + Threads, found[1]);
-  }
-}
-
-template <int Threads, class T, class Usual, class Blocks>
-__global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __grid_constant__ TopkParams given) {
-  const TopkParams params = assuming<Usual>(given);
-  __shared__ BlockSelect<Threads, OneBlock> alone;
-  __shared__ BlockSelect<Threads, Blocks> together;
-  __shared__ bool guessed_right;
-  auto& guess = shared_object<Guess>();
-  auto& plan = shared_object<RowPlan<T>>();
-  const int row = params.first_row + Blocks::number();
-  int32_t* const pages = list_of<Threads>().words + PickList::words_for(params.k);
-  const auto check_guess = [&] {
-    if (thread_index() == 0) guessed_right = Guess::read(params, row) == guess;
-  };
-  const auto meanwhile = [&] {
-    Team{thread_index(), Threads}.share(
-        plan.staged_count, [pages, from = plan.staged_from](int i) { copy_async<4>(pages + i, from + i, true); });
-    check_guess();
-  };
-  if (params.release_early) release_next();
-  alone.prepare();
-  if constexpr (!Blocks::kAlone) together.prepare();
-  for (;;) {
-    // A team must agree on its guess.
-    if (thread_index() == 0 && Blocks::rank() == 0) guess = Guess::read(params, row);
-    if constexpr (!Blocks::kAlone) {
-      Blocks::barrier();
-      if (thread_index() == 0 && Blocks::rank() != 0) guess = Blocks::in_block(guess, 0);
-    }
-    if (thread_index() == 0) {
-      plan.make(params, row, guess, ScoreArray<Threads>::kCapacity, Blocks::rank(), Blocks::blocks());
-      plan.stage_pages(pages, kStagedPages<Threads, Blocks>, params.pool);
-    }
-    Blocks::barrier();
-    follow_previous();
-    Picked picked{{{&plan.root}}, {&plan.root}};
-    const bool team = !Blocks::kAlone && plan.together;
-    if (team) {
-      picked = select_levels(plan, params.k, params.aligned, together, meanwhile);
-    } else if (Blocks::rank() == 0 && plan.output.length > params.k) {
-      picked = select_levels(plan, params.k, params.aligned, alone, meanwhile);
-    } else {
-      check_guess();
-    }
-    drain_copies();
-    __syncthreads();
-    const int2 columns = team ? together.team().my_columns(params) : int2{0, Blocks::rank() == 0 ? params.columns : 0};
-    if (__builtin_expect(guessed_right, 1)) {
-      write_picks<Threads>(params, plan.output, picked, columns);
-      return together.close();
-    }
-    __syncthreads();
-  }
-}
 
 /// Whether the device can run the kernel in clusters of more than the 8 blocks that all can.
 template <class... Args>
