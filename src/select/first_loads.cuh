@@ -41,7 +41,7 @@ class FirstLoads {
       const PageList list = params.keys.table[segment.extent.request];
       const int first = segment.begin * StepKeys >> list.shift;
       const int end = lesser(((lesser(segment.end, segment.begin + 32) * StepKeys - 1) >> list.shift) + 1, list.count);
-      return word_in(list.pages + first, 4 * (end - first), lane_index());
+      return word_in(list.pages + first, 4 * greater(end - first, 0), lane_index());
     }
     if (warp_index() == 1) {
       return word_in(queries.weights.row(row), queries.heads * size_of(queries.weights.dtype), lane_index());
