@@ -61,8 +61,10 @@ Tiling choose_tiling(const CompressParams& params, const Context& context) {
   if constexpr (!kHopper) {
     consider(kWidestUnpooled, kMostNeighbours);
   } else if (!params.plan.decode) {
-    if (params.plan.ratio == 4) consider(192);  // Long windows would cross its tiles.
-    consider(256);
+    // Long windows would cross the other tiles.
+    for (int width = 160; width <= 256; width += 32) {
+      if (params.plan.ratio == 4 || width == 256) consider(width);
+    }
   }
   return best;
 }

@@ -5,6 +5,8 @@
 //          share their copies of the weights or the hidden states, whichever are larger.
 // Threads: a warpgroup per 64 weight rows. One more warp keeps the weights of a ring of stages coming, and another the
 //          hidden states. A block that pools has two more, which read the plan meanwhile.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // For tiles of 160 and 224 tokens.
+
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
