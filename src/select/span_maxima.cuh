@@ -92,9 +92,9 @@ class SpanReader {
     commit_copies();
     meanwhile();
     wait_for_copies<0>();
-#pragma unroll 1
-    for (int quad = mine + 32 * (maxima.run - 1); quad >= mine && 4 * quad + 4 > level_.elements; quad -= 32) {
-      cut_after(maxima.quads[Scores::slot(quad)], level_.elements - 4 * quad);
+    const int last = level_.elements >> 2;
+    if ((level_.elements & 3) != 0 && within(last - mine, 32 * maxima.run) && last % 32 == lane_index()) {
+      cut_after(maxima.quads[Scores::slot(last)], level_.elements & 3);
     }
     __syncwarp();
   }
@@ -113,27 +113,36 @@ class SpanReader {
     return row_.whole && end <= lesser(level_.elements, 1 << level_.parent_bits);
   }
 
-  /// Copies every 32nd quad from `first`. They arrive sooner if they bypass L1 and the registers.
+  /// Copies every 32nd quad from `first`, or pads it. They arrive sooner if they bypass L1 and the registers.
   template <int Count>
   CSAKIT_DEVICE void fetch(const Scores& scores, int first) const {
     float4* const slots[] = {scores.quads + Scores::slot(first), scores.quads + Scores::slot(first + 32)};
     const auto slot = [&](int i) { return slots[i % 2] + i / 2 * 64; };
     const auto place = [&](int i) { return place_of(4 * (first + 32 * i)); };
+    const auto exists = [&](int i) { return 4 * (first + 32 * i) < level_.elements; };
     if (sizeof(T) == 4 && plain(4 * ((first | 31) + 1 + 32 * (Count - 1)))) {
       const T* const from = row_.data + level_.place(4 * first);
       CSAKIT_UNROLL
       for (int i = 0; i < Count; ++i) copy_async<16>(slot(i), from + 4 * 32 * i, true);
-    } else if (sizeof(T) == 4 && row_.whole) {
+      return;
+    }
+    if (sizeof(T) == 4 && row_.whole) {
       uint32_t places[Count];
       CSAKIT_UNROLL
       for (int i = 0; i < Count; ++i) places[i] = place(i);
       CSAKIT_UNROLL
-      for (int i = 0; i < Count; ++i) copy_async<16>(slot(i), row_.data + places[i], true);
+      for (int i = 0; i < Count; ++i) {
+        if (exists(i)) copy_async<16>(slot(i), row_.data + places[i], true);
+      }
     } else {
       float4 quads[Count];
       row_.load(quads, place);
       CSAKIT_UNROLL
       for (int i = 0; i < Count; ++i) *slot(i) = quads[i];
+    }
+    CSAKIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if (!exists(i)) *slot(i) = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
     }
   }
 
