@@ -56,6 +56,13 @@ class BlockSelect {
     picks.put_bits(mine, scores.my_first(), before);
   }
 
+  /// A range that holds the k largest of a full array. A barrier must follow.
+  CSAKIT_DEVICE ScoreRange range_of_best(const Scores& scores, int count, int k) {
+    ScoreRange range;
+    cut_by_score<Scores::kMostQuads>(scores, count, k, range);
+    return range;
+  }
+
   CSAKIT_DEVICE const Blocks& team() const { return team_; }
 
  private:

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kMaximaThreads = 256;
 constexpr int kMaximaBatch = 4;
+/// No block that is given maxima reads those of a shorter row.
+constexpr int kLongestUnaided = ScoreArray<256>::kCapacity;
 
 template <class T, class Usual>
 __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_constant__ TopkParams given) {
@@ -18,9 +20,10 @@ __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_con
   // As in top-k, the extent is a guess until the end.
   for (Extent extent = params.extents[row];;) {
     const QuadRow<T> scores = scores_of<T>(params, row, extent);
+    const int end = scores.length > kLongestUnaided ? scores.length : 0;
     follow_previous();  // No sooner, so that top-k plans from the lengths that the maxima are made for.
 #pragma unroll 1
-    for (int base = 4 * (block_index() * kMaximaThreads + thread_index()); base - 4 * lane_index() < scores.length;
+    for (int base = 4 * (block_index() * kMaximaThreads + thread_index()); base - 4 * lane_index() < end;
          base += kMaximaBatch * stride) {
       float4 quads[kMaximaBatch];
       scores.load(quads, [&](int i) { return lesser(base + i * stride, (scores.length - 1) & ~3); });

@@ -53,7 +53,8 @@ struct ScoreParams {
   Gate gate;            ///< Optional, with `kBeside`: the inputs are ready only once it opens.
   bool by_key = false;  ///< Whether a row's scores begin at the column of its start.
   bool clean = false;
-  int64_t columns = 0;  ///< Of `scores`, for `clean`.
+  bool previewed = false;  ///< Top-k starts early, and must find -infinity for the maxima that are still to come.
+  int64_t columns = 0;     ///< Of `scores`, for `clean`.
 
   /// Sets a row's columns in [begin, end) that get no score to -infinity. Each of `lanes` callers does its share.
   CSAKIT_HD void clean_columns(int row, int64_t begin, int64_t end, int lane = 0, int lanes = 1) const {

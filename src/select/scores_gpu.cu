@@ -101,7 +101,8 @@ void launch_scores(const ScoreParams& params, const Context& context) {
   // A step with short rows is fastest with a sixth left free.
   const int sixth = multiprocessors(context) / 6;
   const int wanted = params.extents.max_length > 131072 ? params.rows : 20;
-  const int spare = params.order == Order::kBeside && params.rows <= sixth ? clamped(wanted, params.rows, sixth) : 0;
+  const bool spares = (params.order == Order::kBeside || params.previewed) && params.rows <= sixth;
+  const int spare = spares ? clamped(wanted, params.rows, sixth) : 0;
   const int most_blocks = kHopper ? multiprocessors(context) - spare : 2 * multiprocessors(context);
   const bool gated = params.gate.words != nullptr;
   const int64_t blocks = clamped<int64_t>(most_steps, 1, gated ? lesser(most_blocks, Gate::kPairs) : most_blocks);

@@ -8,6 +8,9 @@ namespace {
 constexpr int64_t kPreferredScratch = int64_t{256} << 20;
 /// Top-k reads rows up to this long directly as fast as through their maxima.
 constexpr int kMaximaFrom = 8192;
+/// A preview takes a multiprocessor from the scorer for each row, and lists up to twice k spans.
+constexpr int kMostPreviewedRows = 8;
+constexpr int kMostPreviewedPicks = 512;
 
 Selection resolve(const Checker& check, const IndexTopk& op, const Context& context, Arena& arena) {
   return Selection::of(check, resolve(check, op.inputs, op.picks.max_length), op.picks, context, arena);
@@ -43,6 +46,9 @@ Selection Selection::of(const Checker& check, const ScoreParams& scores, const P
   topk.table = scores.keys.table;
   topk.k = topk.columns = static_cast<int>(k);
   topk.scored = static_cast<bool>(topk.scores);
+  topk.previews = selection.scores.previewed =
+      context.backend == Backend::kSm90 && topk.maxima && scores.extents.max_length > kLongestPreviewed / 2 &&
+      scores.rows <= kMostPreviewedRows && scores.extents.rows_per_request == 1 && k <= kMostPreviewedPicks;
   return selection;
 }
 

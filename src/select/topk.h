@@ -60,6 +60,7 @@ struct TopkParams {
   bool aligned = false;        ///< GPU only: every row can be read in whole loads of four scores.
   bool scored = false;         ///< The kernel before is this call's scorer: the maxima are filled and the starts spent.
   bool release_early = false;  ///< The kernel after belongs to this call and runs `Order::kBeside`.
+  bool previews = false;       ///< The scorer's `previewed`.
 
   /// The row's first score.
   template <class T>

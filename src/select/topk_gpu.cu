@@ -33,14 +33,14 @@ bool allow_cluster(void (*kernel)(Args...), const Grid& grid, const Context& con
 template <int Threads, class T, class Usual, class Blocks = OneBlock>
 bool launch_topk(const TopkParams& params, const Context& context, int blocks = 1) {
   static_assert(ScoreArray<512>::kCapacity >= 4 * kMaxTopk);
-  static_assert(dynamic_bytes<Threads, Blocks>(kMaxTopk) + sizeof(RowPlan<T>) + sizeof(Guess) +
+  static_assert(dynamic_bytes<Threads, T, Blocks>(kMaxTopk) + sizeof(RowPlan<T>) + sizeof(Guess) +
                     sizeof(BlockSelect<Threads, OneBlock>) <=
                 kSharedBytes);
   constexpr int kHalfMultiprocessor = 110 << 10;  // With the static memory.
   const auto kernel = topk_kernel<Threads, T, Usual, Blocks>;
   Grid grid{.blocks = int64_t{params.rows} * blocks,
             .threads = Threads,
-            .shared_bytes = dynamic_bytes<Threads, Blocks>(params.k),
+            .shared_bytes = dynamic_bytes<Threads, T, Blocks>(params.k),
             .cluster = blocks};
   // Single blocks that start early all go to the first multiprocessor with room, unless each takes most of it.
   if (kHopper && blocks == 1 && params.rows > 1 && params.rows <= multiprocessors(context)) {

@@ -6,11 +6,13 @@
 //
 // Lengths are nearly always older than the kernel ahead, so a block plans from them before it waits for that kernel.
 // It reads them again beside the scores, and starts over if they have changed. A wrong guess only costs time.
+// Behind a long row's scorer it also previews the maxima so far. The k-th best of those is a threshold for the rest.
 #pragma once
 
 #include "cuda/usual.cuh"
 #include "select/block_select.cuh"
 #include "select/row_plan.cuh"
+#include "select/shortlist.cuh"
 
 namespace csakit {
 namespace {
@@ -18,6 +20,10 @@ namespace {
 /// The pages that a block copies to shared memory, so that mapping the picks does not wait for global memory.
 template <int Threads, class Blocks>
 constexpr int kStagedPages = (kHopper && Blocks::kAlone && Threads == 512 ? 8 : 2) * Threads;
+
+template <int Threads, class T, class Blocks>
+constexpr bool kCanPreview =
+    kHopper && Blocks::kAlone && sizeof(T) == 4 && ScoreArray<Threads>::kCapacity * kMaximaSpan == kLongestPreviewed;
 
 /// The block's one object of a type whose constructor shared memory would refuse. It starts as anything.
 template <class T>
@@ -32,10 +38,15 @@ CSAKIT_DEVICE PickList list_of() {
   return {reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity};
 }
 
-template <int Threads, class Blocks>
+template <int Threads, class T, class Blocks>
+CSAKIT_HD constexpr int list_words(int k) {
+  return static_cast<int>(
+      PickList::words_for(greater(k, kCanPreview<Threads, T, Blocks> ? Shortlist<Threads>::kMost : 0)));
+}
+
+template <int Threads, class T, class Blocks>
 constexpr int dynamic_bytes(int k) {
-  return 4 *
-         (ScoreArray<Threads>::kCapacity + kStagedPages<Threads, Blocks> + static_cast<int>(PickList::words_for(k)));
+  return 4 * (ScoreArray<Threads>::kCapacity + list_words<Threads, T, Blocks>(k) + kStagedPages<Threads, Blocks>);
 }
 
 /// The last level's picks.
@@ -46,16 +57,29 @@ struct Picked {
   CSAKIT_DEVICE int32_t operator()(int i) const { return level.number(indices[i]); }
 };
 
-/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way.
+/// Where the k best of the maxima lie, which may be unfinished or stale.
+template <int Threads>
+CSAKIT_DEVICE ScoreRange preview(RowPlan<float>& plan, int k, BlockSelect<Threads, OneBlock>& selector) {
+  const LevelPlan<float> first = plan.levels[0];
+  const Level level{{&plan.root}, first.parent_bits, 0, plan.elements};
+  const ScoreArray<Threads> maxima(reinterpret_cast<float4*>(dynamic_shared()), ScoreArray<Threads>::kCapacity);
+  SpanReader<Threads, float>(level, {first.data, first.length, true}).read(maxima, [] {});
+  const ScoreRange range = selector.range_of_best(maxima, level.elements, k);
+  __syncthreads();
+  return range;
+}
+
+/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way. The range is a
+/// preview's, or unknown.
 template <int Threads, class T, class Blocks>
 CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockSelect<Threads, Blocks>& selector,
-                                   const auto& meanwhile) {
+                                   ScoreRange range, const auto& meanwhile) {
   auto* const array = reinterpret_cast<float4*>(dynamic_shared());
   const PickList list = list_of<Threads>();
   const LevelPlan<T>* next = plan.levels;
   LevelPlan<T> now = *next;
   Picked picked{{{&plan.root}, now.parent_bits, Blocks::kAlone ? now.bits : 0, plan.elements}, list};
-  for (ScoreRange range;;) {
+  for (;;) {
     __builtin_assume(__isGlobal(now.data));
     const Level& level = picked.level;
     const QuadRow<T> source{now.data, now.length, aligned || now.whole};
@@ -63,7 +87,17 @@ CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockS
     SpanReader<Threads, T>(level, source).read(candidates, [&] {
       if (next == plan.levels) meanwhile();
     });
-    selector.select(candidates, Blocks::kAlone ? level.spans() : now.length, k, range, picked.indices);
+    int parents = 0;
+    if constexpr (kCanPreview<Threads, T, Blocks>) {
+      if (next == plan.levels && range.known) {
+        parents = shared_object<Shortlist<Threads>>().list(candidates, k, range, list);
+        range.known = parents > 0;
+      }
+    }
+    if (parents == 0) {
+      selector.select(candidates, Blocks::kAlone ? level.spans() : now.length, k, range, picked.indices);
+      parents = k;
+    }
     if (!Blocks::kAlone || now.last) break;
     __syncthreads();
     if (next != plan.levels) {
@@ -75,9 +109,9 @@ CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockS
     }
     now = *++next;
     // Only the last parent can be cut short.
-    const int in_last = lesser(now.length - (list[k - 1] << now.parent_bits), 1 << now.parent_bits);
+    const int in_last = lesser(now.length - (list[parents - 1] << now.parent_bits), 1 << now.parent_bits);
     // The list holds the parents, so the picks take the place of the scores.
-    picked = {{list, now.parent_bits, now.bits, ((k - 1) << now.parent_bits) + in_last},
+    picked = {{list, now.parent_bits, now.bits, ((parents - 1) << now.parent_bits) + in_last},
               {reinterpret_cast<int32_t*>(array)}};
   }
   return picked;
@@ -106,7 +140,7 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
   auto& guess = shared_object<Guess>();
   auto& plan = shared_object<RowPlan<T>>();
   const int row = params.first_row + Blocks::number();
-  int32_t* const pages = list_of<Threads>().words + PickList::words_for(params.k);
+  int32_t* const pages = list_of<Threads>().words + list_words<Threads, T, Blocks>(params.k);
   const auto check_guess = [&] {
     if (thread_index() == 0) guessed_right = Guess::read(params, row) == guess;
   };
@@ -115,7 +149,9 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
         plan.staged_count, [pages, from = plan.staged_from](int i) { copy_async<4>(pages + i, from + i, true); });
     check_guess();
   };
-  if (params.release_early) release_next();
+  // The next kernel's loads would slow the scorer, which releases this one earlier for a preview.
+  constexpr bool kPreviews = kCanPreview<Threads, T, Blocks>;
+  if (params.release_early && !(kPreviews && params.previews)) release_next();
   alone.prepare();
   if constexpr (!Blocks::kAlone) together.prepare();
   for (;;) {
@@ -130,13 +166,18 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
       plan.stage_pages(pages, kStagedPages<Threads, Blocks>, params.pool);
     }
     Blocks::barrier();
+    ScoreRange range;
+    if constexpr (kPreviews) {
+      if (params.previews && suits_preview(guess.extent.length)) range = preview(plan, params.k, alone);
+      if (params.release_early) release_next();
+    }
     follow_previous();
     Picked picked{{{&plan.root}}, {&plan.root}};
     const bool team = !Blocks::kAlone && plan.together;
     if (team) {
-      picked = select_levels(plan, params.k, params.aligned, together, meanwhile);
+      picked = select_levels(plan, params.k, params.aligned, together, {}, meanwhile);
     } else if (Blocks::rank() == 0 && plan.output.length > params.k) {
-      picked = select_levels(plan, params.k, params.aligned, alone, meanwhile);
+      picked = select_levels(plan, params.k, params.aligned, alone, range, meanwhile);
     } else {
       check_guess();
     }

@@ -64,6 +64,29 @@ def test_a_million_tokens(device, format, k):
     check(device, Scoring(format, [262144, 9000], heads=16), k)
 
 
+@pytest.mark.parametrize("k", [7, sanitized(512)])
+def test_long_rows_ignore_what_earlier_calls_left(cuda, k):
+    """Hopper's top-k looks at such rows before they are scored, when the scratch may hold any other call's."""
+    case = Scoring("fp8", [262200, 262200], heads=8)
+    arguments = case.arguments(cuda)
+    out, workspace = torch.empty(2, k, dtype=torch.int32, device=cuda), room_for(2, case.width, cuda)
+    replay = captured(lambda: csakit.index_topk(**arguments, k=k, out=out, workspace=workspace.tensor))
+    steps = [
+        ([262144, 0], 1),
+        ([131073, 600], 100),
+        ([200001, 262143], 0.001),
+        ([262145, 131072], -1),
+        ([150000, 9], 0),
+    ]
+    for lengths, factor in steps:
+        case.lengths = ints(lengths)
+        arguments["lengths"].copy_(case.lengths)
+        arguments["queries"].weights.mul_(factor)
+        replay()
+        expect_same(out, wanted_picks(case, arguments, k)[0], f"indices of lengths {lengths} [row, column]")
+    workspace.expect_clean()
+
+
 @every_format
 @pytest.mark.parametrize(("queries", "heads"), [(2, 64), (3, 24), (5, 32), (8, 16)])
 def test_drafts(device, format, queries, heads):
@@ -80,9 +103,10 @@ def test_ragged_prefill(device, format, context, heads):
 
 @pytest.mark.parametrize("length", [3000, sanitized(9000), 40000, 140_000])
 @pytest.mark.parametrize("shape", ["zeros", "few above zeros", "negative", "rising", "one run", "narrow", "NaN"])
-def test_clustered_scores(device, shape, length):
+@pytest.mark.parametrize("queries", [1, 2])
+def test_clustered_scores(device, shape, length, queries):
     """One key, repeated, leaves its scale to shape the scores."""
-    case = Scoring("fp8", [length, length - 13], 2, heads=8)
+    case = Scoring("fp8", [length, length - 13][:queries], queries, heads=8)
     numbers, position = case.key_numbers(0, length), torch.arange(length)
     case.keys[numbers] = case.keys[numbers[0]].clone()
     case.queries[:, 0, :128] = case.keys[numbers[0], :128]
