@@ -53,7 +53,8 @@ Tiling choose_tiling(const CompressParams& params, const Context& context) {
     if (params.share != Share::kAll && greater(blocks[0], blocks[1]) > kMostFlags) return;
     const int weights = neighbours * kTileWeights;
     const int64_t read = int64_t{2} * ceil_div(params.hidden_size, tiling.parts[0]) * (weights + width);
-    const int64_t written = tiling.pools ? 0 : 4 * weights * width;
+    // Most long windows cross tiles that are no multiple of them.
+    const int64_t written = tiling.pools && width % params.plan.ratio == 0 ? 0 : 4 * weights * width;
     const int64_t bytes = ceil_div(blocks[0] + blocks[1], neighbours * multiprocessors(context)) * (read + 3 * written);
     if (bytes < least) least = bytes, best = tiling;
   };
@@ -61,9 +62,9 @@ Tiling choose_tiling(const CompressParams& params, const Context& context) {
   if constexpr (!kHopper) {
     consider(kWidestUnpooled, kMostNeighbours);
   } else if (!params.plan.decode) {
-    // Long windows would cross the other tiles.
     for (int width = 160; width <= 256; width += 32) {
-      if (params.plan.ratio == 4 || width == 256) consider(width);
+      // At ratio 128 the sums that 224 tokens write out always cost more than it saves.
+      if (params.plan.ratio == 4 || width != 224) consider(width);
     }
   }
   return best;

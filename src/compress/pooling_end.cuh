@@ -106,8 +106,8 @@ void with_end(const PlanView& plan, const Tiling& tiling, const auto& body) {
   if constexpr (kHopper) {
     if (tiling.tokens == 256) return pooling.template operator()<256>();
     if (tiling.tokens == 224) return body.template operator()<PoolingEnd<4, 224>>();
-    if (tiling.tokens == 192) return body.template operator()<PoolingEnd<4, 192>>();
-    if (tiling.tokens == 160) return body.template operator()<PoolingEnd<4, 160>>();
+    if (tiling.tokens == 192) return pooling.template operator()<192>();
+    if (tiling.tokens == 160) return pooling.template operator()<160>();
   }
   if (tiling.pools) return pooling.template operator()<128>();
   if (tiling.tokens == 16) return body.template operator()<PlainEnd<16>>();

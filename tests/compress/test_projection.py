@@ -72,7 +72,16 @@ def test_requests_in_step_close_long_windows_together(device, state_dtype, index
 
 @pytest.mark.parametrize(
     ("mode", "tokens"),
-    [sanitized({}, 500), sanitized({}, 900), ({}, 1100), ({}, 1300), ({}, 1500), sanitized(RING_128, 2200)],
+    [
+        sanitized({}, 500),
+        sanitized({}, 900),
+        ({}, 1100),
+        ({}, 1300),
+        ({}, 1500),
+        sanitized(RING_128, 2200),
+        (ONLINE_128, 2700),
+        (RING_128, 3500),
+    ],
 )
 def test_the_widest_tiles(device, mode, tokens):
     Layer(device, [5], tokens, hidden=328, **mode).run([tokens])
