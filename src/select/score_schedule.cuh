@@ -72,9 +72,10 @@ class ScoreSchedule {
   }
 
  private:
-  /// Starting on a bundle takes as long as several steps. Up to this many steps times queries a block, avoiding a
-  /// second start matters more than an even load.
-  static constexpr int kMostWorkInWholeBlocks = 32;
+  /// Starting on a second bundle takes as long as this many steps, so a block may have as many more to avoid that.
+  static constexpr int kStartSteps = 3;
+  /// With at most this many steps a block, none can have many more, and a barrier to find out does not pay.
+  static constexpr uint32_t kFewSteps = 5;
 
   CSAKIT_DEVICE Segment& segment(int i) { return reinterpret_cast<Segment*>(segments_)[i]; }
 
@@ -103,14 +104,14 @@ class ScoreSchedule {
     if (thread_index() == 0) count_ = has_open_ = 0;
     const Prefix steps = block_prefix<Threads>(mine.end, warp_sums_);
     if (kind.one_round) total = steps.total;
-    if (const int whole = mine.end; whole > 0) {
-      const int blocks = static_cast<int>(gridDim.x);
-      if (kind.one_round && params.rows <= blocks * kind.bundle_rows &&
-          total * kind.bundle_rows <= kMostWorkInWholeBlocks * blocks) {
-        share_in_whole_blocks(mine, steps);
-      } else {
-        share_evenly(mine, passed + steps.before, total);
-      }
+    const int whole = mine.end;
+    bool evenly = !kind.one_round || params.rows > static_cast<int>(gridDim.x) * kind.bundle_rows;
+    if (!evenly) {
+      const int excess = whole > 0 ? share_in_whole_blocks(mine, steps) : 0;
+      evenly = steps.total > kFewSteps * gridDim.x && __syncthreads_or(excess > kStartSteps) != 0;
+    }
+    if (whole > 0) {
+      if (evenly) share_evenly(mine, whole, passed + steps.before, total);
       if (mine.begin < mine.end) {
         if (mine.end < whole) has_open_ = 1;
         segment(mine.end < whole ? 0 : atomicAdd(&count_, 1) + 1) = mine;
@@ -126,21 +127,23 @@ class ScoreSchedule {
     return block == gridDim.x ? total : static_cast<int64_t>(share * static_cast<float>(block));
   }
 
-  /// Cuts a bundle down to this block's part of all `total` steps, `before` of which are ahead of the bundle.
-  CSAKIT_DEVICE static void share_evenly(Segment& bundle, int64_t before, int64_t total) {
-    bundle.begin = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x, total) - before, 0, bundle.end));
-    bundle.end = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x + 1, total) - before, 0, bundle.end));
+  /// Cuts a bundle's `steps` down to this block's part of all `total`, `before` of which are ahead of the bundle.
+  CSAKIT_DEVICE static void share_evenly(Segment& bundle, int steps, int64_t before, int64_t total) {
+    bundle.begin = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x, total) - before, 0, steps));
+    bundle.end = static_cast<int>(clamped<int64_t>(start_of(blockIdx.x + 1, total) - before, 0, steps));
   }
 
   /// The same, but the bundle gets a whole number of blocks. One that is too short for any joins its neighbour's.
-  CSAKIT_DEVICE static void share_in_whole_blocks(Segment& bundle, const Prefix& steps) {
+  /// Returns how many steps more than the average its blocks then have.
+  CSAKIT_DEVICE static int share_in_whole_blocks(Segment& bundle, const Prefix& steps) {
     const float blocks_per_step = __fdividef(static_cast<float>(gridDim.x), static_cast<float>(steps.total));
     const auto block_at = [&](uint32_t step) { return __float2int_rn(static_cast<float>(step) * blocks_per_step); };
     const int first = lesser(block_at(steps.before), static_cast<int>(gridDim.x) - 1);
-    const int blocks = greater(block_at(steps.before + bundle.end) - first, 1);
-    const auto each = static_cast<int>(ceil_div<uint32_t>(bundle.end, blocks));
+    const int blocks = block_at(steps.before + bundle.end) - first;
+    const auto each = static_cast<int>(ceil_div<uint32_t>(bundle.end, greater(blocks, 1)));
     bundle.begin = (block_index() - first) * each;
     bundle.end = bundle.begin < 0 ? bundle.begin : lesser(bundle.begin + each, bundle.end);
+    return blocks > 0 ? each - __float2int_rn(__fdividef(1, blocks_per_step)) : each;
   }
 
   CSAKIT_DEVICE static Extent extent_of(const ScoreParams& params, int index) {

@@ -42,10 +42,12 @@ def test_one_to_eight_queries_a_request(device, format, heads):
 @every_format
 @both_layouts
 @pytest.mark.parametrize("heads", [16, sanitized(64)])
-def test_ragged_requests_with_unordered_lengths(device, format, page_size, heads):
+@pytest.mark.parametrize("capacity", [0, 16_000], ids=["single", "bundled"])
+def test_ragged_requests_with_unordered_lengths(device, format, page_size, heads, capacity):
+    """On a GPU a request's rows share their keys only if the call has room for many scores."""
     requests = [2] * 5 + [0] + [3] * 19 + [1, 1, 0, 2, 0, 2, 2] + [4] * 3
     lengths = torch.randint(330, (len(requests),)) * (torch.arange(len(requests)) % 7 != 3)
-    Scoring(format, lengths, requests, heads=heads, page_size=page_size, exact=True).check(device)
+    Scoring(format, lengths, requests, heads=heads, page_size=page_size, capacity=capacity, exact=True).check(device)
 
 
 @every_format
@@ -72,6 +74,12 @@ def test_contiguous_keys_start_at_zero_by_default(device, format):
 @every_format
 def test_hundreds_of_requests(device, format):
     Scoring(format, torch.randint(100, (300,)), heads=32, page_size=16, exact=True).check(device)
+
+
+@pytest.mark.parametrize("rows", [32, sanitized(70)])
+def test_rows_that_take_whole_blocks_and_rows_that_cannot(cuda, rows):
+    """With 132 multiprocessors, 70 rows would leave some blocks twice the others' keys."""
+    Scoring("fp8", 6000 - torch.arange(rows), heads=8, exact=True).check(cuda)
 
 
 @every_format
