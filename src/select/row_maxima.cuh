@@ -9,19 +9,20 @@ namespace {
 
 constexpr int kMaximaThreads = 256;
 constexpr int kMaximaBatch = 4;
-/// No block that is given maxima reads those of a shorter row.
-constexpr int kLongestUnaided = ScoreArray<256>::kCapacity;
 
+/// Leaves out the rows that fit a level of `capacity` scores.
 template <class T, class Usual>
-__global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_constant__ TopkParams given) {
+__global__ void __launch_bounds__(kMaximaThreads)
+    maxima_kernel(const __grid_constant__ TopkParams given, int capacity) {
   const TopkParams params = assuming<Usual>(given);
   const int row = static_cast<int>(blockIdx.y);
   const int stride = 4 * kMaximaThreads * static_cast<int>(gridDim.x);
+  release_next();
   // As in top-k, the extent is a guess until the end.
   for (Extent extent = params.extents[row];;) {
     const QuadRow<T> scores = scores_of<T>(params, row, extent);
-    const int end = scores.length > kLongestUnaided ? scores.length : 0;
-    follow_previous();  // No sooner, so that top-k plans from the lengths that the maxima are made for.
+    const int end = scores.length > capacity ? scores.length : 0;
+    wait_for_previous();
 #pragma unroll 1
     for (int base = 4 * (block_index() * kMaximaThreads + thread_index()); base - 4 * lane_index() < end;
          base += kMaximaBatch * stride) {
@@ -46,11 +47,11 @@ __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_con
 }
 
 template <class T, class Usual>
-void launch_maxima(const TopkParams& params, const Context& context) {
+void launch_maxima(const TopkParams& params, int capacity, const Context& context) {
   const int blocks = lesser(3 * multiprocessors(context) / params.rows,
                             ceil_div(params.extents.max_length, 4 * kMaximaThreads * kMaximaBatch));
   launch_kernel(maxima_kernel<T, Usual>, {.blocks = blocks, .threads = kMaximaThreads, .blocks_y = params.rows},
-                context, params);
+                context, params, capacity);
 }
 
 }  // namespace

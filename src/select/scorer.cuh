@@ -65,14 +65,9 @@ class Scorer {
 
     // A Hopper product needs all four of its warps. One without keys multiplies leftovers and stores nothing.
     const int steps = ceil_div(end - first + (kHopper ? warp % 4 * kKeyRun : 0), kStepKeys);
-    // The next kernels start this many steps early. Long rows keep the memory to themselves for longer.
-    const bool previewed = kHopper && Turn == 1 && params_.previewed && suits_preview(extent.length);
-    const int lead = previewed ? 3 : (extent.length > 65536 ? 2 : 4);
-    const int row = segment.row - params_.first_row;
-    if (const int column = first + (steps - 1 - lane_index()) * kStepKeys;
-        previewed && last && lane_index() < lesser(lead, steps) && column < end) {
-      params_.maxima.row<float>(row)[column / kMaximaSpan] = -INFINITY;
-    }
+    // The next kernels start this many steps early. Long rows keep the memory to themselves for longer, unless top-k
+    // has a use for the time.
+    int lead = extent.length > 65536 ? kShortLead : kLead;
     if (last && steps <= lead) release_next();
 
     // Each lane finds the keys of one of the next 32 steps, and asks for the page of one of the 32 after those.
@@ -94,7 +89,15 @@ class Scorer {
       for (int step = 0; step < Queue::kStages; ++step) fetch(step);
     });
 
+    const int row = segment.row - params_.first_row;
     const Outputs outputs{params_.row_scores(segment.row, extent), params_.maxima.row(row), segment.count};
+    if (kHopper && Turn == 1 && suits_preview(extent.length) && params_.previewed && last) {
+      lead = kLead;
+      const int column = first + (steps - 1 - lane_index()) * kStepKeys;
+      if (lane_index() < lesser(lead, steps) && column < end) {
+        reinterpret_cast<float*>(outputs.maxima)[column / kMaximaSpan] = -INFINITY;
+      }
+    }
     for (int step = 0; step < steps; step += Turn) {
       const int column = first + step * kStepKeys;
       const int stage = Turn == 2 ? 0 : static_cast<int>(static_cast<uint32_t>(step) % Queue::kStages);
@@ -122,6 +125,8 @@ class Scorer {
   }
 
  private:
+  static constexpr int kLead = 4, kShortLead = 2;
+
   struct KeyPair {
     typename Tile::Key upper, lower;
   };

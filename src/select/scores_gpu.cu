@@ -9,7 +9,7 @@ namespace {
 /// Below this many rows, bundles are half as large: staging their queries in every block would outweigh the keys.
 constexpr int kRowsForLargeBundles = 2048;
 
-/// A decode step's keys: one query a request, and dense int32 lengths.
+/// A decode step's keys: no bundles, and dense int32 lengths. Raw queries are one a request, which saves 0.2 us.
 template <Format F, bool Raw>
 struct UsualDecode {
   CSAKIT_HD static void fix(auto& call, const auto& fix) {
@@ -18,10 +18,11 @@ struct UsualDecode {
     fix(params.by_key, false), fix(params.clean, false);
     fix(call.schedule.bundle_rows, 1), fix(call.schedule.one_round, true);
     fix(params.extents.starts.data, nullptr), fix(params.extents.requests.data, nullptr);
-    fix(params.extents.rows_per_request, 1), fix_dense_int32(params.extents.lengths, fix);
+    fix_dense_int32(params.extents.lengths, fix);
     fix(params.keys.table.present, true), fix(params.keys.data_stride, kDataBytes), fix(params.keys.scale_stride, 4);
     fix(params.keys.cache.layout.data_bytes, kDataBytes), fix(params.keys.cache.layout.scale_bytes, 4);
     fix(params.queries.heads, 64), fix(params.queries.raw, Raw);
+    if (Raw) fix(params.extents.rows_per_request, 1);
     if (Raw) fix(params.queries.values.dtype, DType::kBf16), fix_dense_int32(params.queries.positions, fix);
   }
 };
@@ -83,8 +84,10 @@ __global__ void __maxnreg__((Scorer<F, Heads>::kWarps == 16 && Turn == 1 ? 96 : 
 /// The most rows that share one read of their keys. A call too small to fill the GPU does better to spread out.
 int most_sharing(const ScoreParams& params, const Context& context) {
   constexpr int64_t kScoresForSharing = 512;  // On each multiprocessor, for each row of a bundle.
+  constexpr int kLeastFilled = kHopper ? 4 : 2;
   const int64_t filled =
       int64_t{params.rows} * params.extents.max_length / kScoresForSharing / multiprocessors(context);
+  if (filled < kLeastFilled) return 1;
   const int largest = kHopper && params.rows >= kRowsForLargeBundles ? kMaxBundle : kMaxBundle / 2;
   return static_cast<int>(
       clamped<int64_t>(filled, 1, lesser(largest, lesser(params.rows, params.extents.rows_per_request))));

@@ -14,7 +14,7 @@ struct UsualTopk {
     fix(params.pool, 1), fix(params.seq_lens.data, nullptr), fix(params.offsets.data, nullptr);
     fix(params.table.present, true), fix(params.aligned, true);
     fix(params.extents.starts.data, nullptr), fix_dense_int32(params.extents.lengths, fix);
-    fix(params.extents.requests.data, nullptr), fix(params.extents.rows_per_request, 1);
+    fix(params.extents.requests.data, nullptr);
   }
 };
 
@@ -79,11 +79,12 @@ void launch_for(const TopkParams& params, const Context& context) {
   if constexpr (kHopper && sizeof(T) == 4) {
     if (launch_clusters<Usual>(params, context)) return;
   }
-  if (params.maxima && !params.scored) launch_maxima<T, Usual>(params, context);
   // Each warp repeats a level's fixed work, so the smallest block wins, unless it takes more levels.
-  if constexpr (sizeof(T) == 4 && std::is_same_v<Usual, AnyOptions>) {
-    if (!few && greater(longest, 4 * params.k) <= ScoreArray<128>::kCapacity) {
-      launch_topk<128, T, Usual>(params, context);
+  if constexpr (sizeof(T) == 4) {
+    // It is compiled for any options only, which usual calls make up for once they need a second wave of blocks.
+    const int least_rows = (std::is_same_v<Usual, AnyOptions> ? 1 : 4) * multiprocessors(context);
+    if (params.rows > least_rows && greater(longest, 4 * params.k) <= ScoreArray<128>::kCapacity) {
+      launch_topk<128, T, AnyOptions>(params, context);
       return;
     }
   }
@@ -91,7 +92,11 @@ void launch_for(const TopkParams& params, const Context& context) {
   // With a multiprocessor to itself, a larger block saves a level, or streams a long row faster.
   const bool one_level = longest > ScoreArray<256>::kCapacity && longest <= ScoreArray<512>::kCapacity;
   const bool larger = few && !params.maxima && (one_level || longest >= 65536);
-  if (spans <= ScoreArray<256>::kCapacity && !larger) {
+  const bool small = spans <= ScoreArray<256>::kCapacity && !larger;
+  if (params.maxima && !params.scored) {
+    launch_maxima<T, Usual>(params, small ? ScoreArray<256>::kCapacity : ScoreArray<512>::kCapacity, context);
+  }
+  if (small) {
     launch_topk<256, T, Usual>(params, context);
   } else {
     launch_topk<512, T, Usual>(params, context);
@@ -102,7 +107,7 @@ void launch_for(const TopkParams& params, const Context& context) {
 
 template <>
 void reserve_scratch<kTarget>(TopkParams& params, const Context& context, Arena& arena) {
-  if (params.extents.max_length <= 32768 || 2 * params.rows > multiprocessors(context)) return;
+  if (params.extents.max_length <= 32768 || params.rows > multiprocessors(context)) return;
   const int64_t row_bytes = round_up(params.extents.max_length, 4 * kMaximaSpan) / kMaximaSpan * int64_t{4};
   params.maxima = {arena.take<uint8_t>(params.rows * row_bytes), row_bytes, 0, params.scores.dtype};
 }

@@ -69,11 +69,11 @@ CSAKIT_DEVICE ScoreRange preview(RowPlan<float>& plan, int k, BlockSelect<Thread
   return range;
 }
 
-/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way. The range is a
-/// preview's, or unknown.
+/// For a row of more than k scores. `meanwhile()` runs while the first level's are on their way, and sets
+/// `guessed_right`. The range is a preview's, or unknown.
 template <int Threads, class T, class Blocks>
 CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockSelect<Threads, Blocks>& selector,
-                                   ScoreRange range, const auto& meanwhile) {
+                                   ScoreRange range, const auto& meanwhile, const bool& guessed_right) {
   auto* const array = reinterpret_cast<float4*>(dynamic_shared());
   const PickList list = list_of<Threads>();
   const LevelPlan<T>* next = plan.levels;
@@ -100,6 +100,8 @@ CSAKIT_DEVICE Picked select_levels(RowPlan<T>& plan, int k, bool aligned, BlockS
     }
     if (!Blocks::kAlone || now.last) break;
     __syncthreads();
+    // Maxima from beyond the row's true end do not bound their scores, which the next level relies on.
+    if (!guessed_right) break;
     if (next != plan.levels) {
       const Team all{thread_index(), Threads};
       all.share(k, [&](int i) { picked.indices[i] = picked(i); });
@@ -144,14 +146,19 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
   const auto check_guess = [&] {
     if (thread_index() == 0) guessed_right = Guess::read(params, row) == guess;
   };
-  const auto meanwhile = [&] {
+  const auto copy_pages = [&] {
     Team{thread_index(), Threads}.share(
         plan.staged_count, [pages, from = plan.staged_from](int i) { copy_async<4>(pages + i, from + i, true); });
+  };
+  // A scorer releases this kernel only once it can read the pages itself.
+  const bool early_pages = kHopper && params.scored;
+  const auto meanwhile = [&] {
+    if (!early_pages) copy_pages();
     check_guess();
   };
   // The next kernel's loads would slow the scorer, which releases this one earlier for a preview.
-  constexpr bool kPreviews = kCanPreview<Threads, T, Blocks>;
-  if (params.release_early && !(kPreviews && params.previews)) release_next();
+  const bool previews = kCanPreview<Threads, T, Blocks> && params.previews;
+  if (params.release_early && !(previews && suits_preview(params.extents[row].length))) release_next();
   alone.prepare();
   if constexpr (!Blocks::kAlone) together.prepare();
   for (;;) {
@@ -167,17 +174,20 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads) topk_kernel(const __g
     }
     Blocks::barrier();
     ScoreRange range;
-    if constexpr (kPreviews) {
-      if (params.previews && suits_preview(guess.extent.length)) range = preview(plan, params.k, alone);
-      if (params.release_early) release_next();
+    if constexpr (kCanPreview<Threads, T, Blocks>) {
+      if (previews && suits_preview(guess.extent.length)) {
+        range = preview(plan, params.k, alone);
+        if (params.release_early) release_next();
+      }
     }
+    if (early_pages) copy_pages();
     follow_previous();
     Picked picked{{{&plan.root}}, {&plan.root}};
     const bool team = !Blocks::kAlone && plan.together;
     if (team) {
-      picked = select_levels(plan, params.k, params.aligned, together, {}, meanwhile);
+      picked = select_levels(plan, params.k, params.aligned, together, {}, meanwhile, guessed_right);
     } else if (Blocks::rank() == 0 && plan.output.length > params.k) {
-      picked = select_levels(plan, params.k, params.aligned, alone, range, meanwhile);
+      picked = select_levels(plan, params.k, params.aligned, alone, range, meanwhile, guessed_right);
     } else {
       check_guess();
     }

@@ -241,10 +241,10 @@ def test_any_call(device, draw):
     check(device, scores, k, lengths if options or draw.flip(0.8) else None, **options)
 
 
-@pytest.mark.parametrize("width", [8000, 30000, 300_000])
-def test_lengths_and_offsets_that_the_call_before_is_still_writing(cuda, width):
+@pytest.mark.parametrize(("rows", "width"), [(4, 8000), (4, 30000), (4, 300_000), (70, 40000)])
+def test_lengths_and_offsets_that_the_call_before_is_still_writing(cuda, rows, width):
     """A kernel may start before the one ahead of it ends. Here that one's picks are its lengths and offsets."""
-    rows, k = 4, 100
+    k = 100
     first, second = torch.zeros(rows, width, device=cuda), torch.randn(rows, width)
     on_device, bounds = second.to(cuda), torch.zeros(rows, 1, dtype=torch.int32, device=cuda)
     picks = torch.empty(rows, k, dtype=torch.int32, device=cuda)
