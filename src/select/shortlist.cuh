@@ -1,5 +1,5 @@
-// Lists all scores from a threshold up, in a third of the time of selecting the k best. If they are at least k, the k
-// best are among them, wherever the threshold came from.
+// Lists all scores from a threshold up, which needs no histogram. If they are at least k, the k best are among them,
+// wherever the threshold came from.
 #pragma once
 
 #include <cstdint>

@@ -32,7 +32,7 @@ CSAKIT_DEVICE T& shared_object() {
   return *reinterpret_cast<T*>(bytes);
 }
 
-/// Dynamic shared memory has the scores, a list of k picks, and room for pages.
+/// Dynamic shared memory has the scores, a list of k picks or a shortlist, and room for pages.
 template <int Threads>
 CSAKIT_DEVICE PickList list_of() {
   return {reinterpret_cast<int32_t*>(dynamic_shared()) + ScoreArray<Threads>::kCapacity};
